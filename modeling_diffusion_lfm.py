@@ -1,0 +1,198 @@
+"""The model that the Auto classes load: a backbone, and what diffusion.safetensors adds to it."""
+
+import copy
+import json
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
+
+from .backbone import Backbone, check_attention, execution_device
+from .checkpoint import WEIGHTS_NAME, Weights, find_file, read_weights
+from .configuration_diffusion_lfm import MERGED_DEFAULTS, DenoiserShape, DiffusionLFMConfig, check_format
+from .denoiser import Denoiser
+from .generation_utils import DiffusionGenerationMixin
+from .loading import Source, take_hub_options
+from .options import DEFAULT_NEW_TOKENS, Checkpoint
+from .repository import push_repository, save_repository
+from .runtime import Runtime
+from .tokenization_diffusion_lfm import DiffusionLFMTokenizer
+
+__all__ = ["DiffusionLFMForCausalLM", "DiffusionLFMTokenizer"]  # the import makes the tokenizer's file travel with us
+
+
+class DiffusionLFMForCausalLM(DiffusionGenerationMixin, PreTrainedModel, GenerationMixin):  # type: ignore[misc]
+    """`backbone` is the causal LM, and calling the model is its ordinary forward.
+
+    `fits=False` says that the adapter in `weights` was trained for another backbone. It is then kept, and never run.
+    """
+
+    config_class = DiffusionLFMConfig
+    _supports_sdpa = True
+
+    def __init__(
+        self,
+        config: DiffusionLFMConfig,
+        backbone: Any,
+        weights: Weights,
+        fits: bool = True,
+        source: Source | None = None,
+    ) -> None:
+        super().__init__(config)
+        self.backbone, self.source = backbone, source
+        self.metadata, self.unused = weights.metadata, {} if fits else weights.tensors
+        self.denoiser: Denoiser | None = None
+        self.mask_embedding: nn.Parameter | None = None
+        view = Backbone(backbone)
+        shape = None
+        if fits and config.denoiser is None:
+            weights.check_shapes({"mask_embedding": (backbone.config.hidden_size,)})
+            self.mask_embedding = nn.Parameter(weights.tensors["mask_embedding"].to(view.device), requires_grad=False)
+        elif fits:
+            try:
+                shape = DenoiserShape(**config.denoiser or {})
+                self.denoiser = Denoiser(shape, view)
+            except (TypeError, KeyError) as error:
+                raise OSError(f"config.json's denoiser does not fit the backbone ({error}). Restore it.") from error
+            weights.check_shapes({name: tuple(value.shape) for name, value in self.denoiser.state_dict().items()})
+            self.denoiser.load_state_dict(weights.tensors)
+            self.denoiser.to(view.device).requires_grad_(False)
+        self.checkpoint = Checkpoint(
+            kind="adapter" if shape else "merged" if fits else "foreign",
+            vocab_size=backbone.config.vocab_size,
+            context=getattr(backbone.config, "max_position_embeddings", None),
+            block_size=config.block_size,
+            steps=config.steps,
+            prefix_window=config.prefix_window,
+            trained_block_size=shape.max_block_size if shape else None,
+        )
+        # Tools such as lm-eval read these from the config.
+        config.vocab_size, config.max_position_embeddings = self.checkpoint.vocab_size, self.checkpoint.context
+        if placement := getattr(backbone, "hf_device_map", None):
+            self.hf_device_map = placement  # tells pipelines not to move the model
+        self.generation_config = GenerationConfig(
+            do_sample=False, max_new_tokens=DEFAULT_NEW_TOKENS, **_special_ids(backbone)
+        )
+        self.runtime = Runtime(self, config.shift_logits)
+        self._tokenizer = None
+        self.training = False
+
+    @classmethod
+    def from_pretrained(  # type: ignore[override]
+        cls, repository: str | os.PathLike[str], *, config: DiffusionLFMConfig | None = None, **kwargs: Any
+    ) -> "DiffusionLFMForCausalLM":
+        """`base_model=` swaps the backbone. `dtype=`, `device_map=` and other unknown options go to the backbone."""
+        repository, hub = str(repository), take_hub_options(kwargs)
+        config = copy.deepcopy(config) or DiffusionLFMConfig.from_pretrained(repository, **hub)
+        check_format(config.format_version, f"{repository}'s config.json")
+        # The Auto classes move these arguments into the config.
+        kwargs.setdefault("dtype", config.dtype)
+        kwargs.setdefault("attn_implementation", config._attn_implementation)
+        check_attention(kwargs["attn_implementation"])
+        config._attn_implementation = None
+        config.shift_logits = bool(kwargs.pop("shift_logits", config.shift_logits))
+        swapped = kwargs.get("base_model") is not None
+        source = Source.take(kwargs, config, repository, hub)
+        source.config()
+        brought = source.diffusion_file() if swapped else None
+        if brought:
+            weights = read_weights(brought)
+            config.update({"denoiser": None, **MERGED_DEFAULTS})
+        elif own := find_file(repository, WEIGHTS_NAME, hub):
+            weights = read_weights(own)
+        else:
+            raise OSError(f"{repository} has no {WEIGHTS_NAME}. Download it again, or make one: diffusion-lfm train")
+        if config.denoiser is not None and config.shift_logits:
+            raise ValueError("shift_logits is for merged checkpoints. An adapter's is fixed by its training.")
+        # A mask embedding fits the checkpoint that it lies in. Anything else must have the backbone's fingerprint.
+        stamped = weights.metadata.get("base_fingerprint")
+        fits = bool(brought) or (source.fingerprint() == stamped if stamped else weights.is_merged and not swapped)
+        if not fits:
+            warnings.warn(
+                f"{WEIGHTS_NAME} was not trained for the backbone {source.name}, so decoding is autoregressive. "
+                f"For several tokens per pass, run: diffusion-lfm train --base-model {source.name} --output DIR",
+                stacklevel=2,
+            )
+        config.base_model_name_or_path, config.base_model_revision = source.name, source.hub.get("revision")
+        config.name_or_path = repository
+        model = cls(config, source.model(**kwargs), weights, fits, source)
+        if saved := find_file(repository, "generation_config.json", hub):
+            model.generation_config.update(**_own_settings(json.loads(saved.read_bytes()), keep_ids=not swapped))
+        return model
+
+    def save_pretrained(  # type: ignore[override]
+        self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any
+    ) -> None:
+        """Write a complete repository. It records the backbone's id or path, never its weights."""
+        if self.denoiser is not None:
+            tensors = self.denoiser.state_dict()
+        else:
+            tensors = self.unused if self.mask_embedding is None else {"mask_embedding": self.mask_embedding}
+        if self.source and self.mask_embedding is not None and "base_fingerprint" not in self.metadata:
+            self.metadata["base_fingerprint"] = self.source.fingerprint()
+        generation = _own_settings(self.generation_config.to_diff_dict(), keep_ids=True)
+        if kwargs.get("is_main_process", True):
+            save_repository(Path(save_directory), self.config, generation, Weights(tensors, self.metadata))
+        if push_to_hub:
+            self.push_to_hub(kwargs.pop("repo_id", Path(save_directory).name), **kwargs)
+
+    def push_to_hub(self, repo_id: str, **kwargs: Any) -> Any:  # type: ignore[override]
+        """Upload what `save_pretrained` writes, in one commit. A model card that the Hub already has stays."""
+        return push_repository(self.save_pretrained, self.config.base_model_name_or_path, repo_id, **kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.backbone(*args, **kwargs)
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.backbone.get_input_embeddings()
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.backbone.get_output_embeddings()
+
+    def tie_weights(self, *args: Any, **kwargs: Any) -> None:
+        """The backbone tied its own when it loaded."""
+
+    @property
+    def device(self) -> torch.device:
+        return execution_device(self.backbone)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.backbone.dtype
+
+    def parts(self) -> tuple[Backbone, Denoiser | None]:
+        taps = self.denoiser.shape.taps if self.denoiser else ()
+        return Backbone(self.backbone, self.mask_embedding, taps), self.denoiser
+
+    def generation_defaults(self) -> dict[str, Any]:
+        return self.generation_config.to_diff_dict()
+
+    def default_tokenizer(self) -> Any:
+        if self.source is None:
+            raise ValueError("stop_strings, best_of, json_schema and scaffold work on text. Pass tokenizer=.")
+        self._tokenizer = self._tokenizer or self.source.tokenizer()
+        return self._tokenizer
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self.runtime.reset()  # at once, to free the packed copies
+        return super()._apply(*args, **kwargs)
+
+
+def _special_ids(backbone: Any) -> dict[str, Any]:
+    """All that we take from the backbone's generation config."""
+    found = {}
+    for name in ("eos_token_id", "pad_token_id"):
+        values = (getattr(config, name, None) for config in (backbone.generation_config, backbone.config))
+        found[name] = next((value for value in values if value is not None), None)
+    if found["pad_token_id"] is not None and not 0 <= found["pad_token_id"] < backbone.config.vocab_size:
+        found["pad_token_id"] = None  # some configs say "no pad" with -1
+    return found
+
+
+def _own_settings(settings: dict[str, Any], keep_ids: bool) -> dict[str, Any]:
+    dropped = ("transformers_version", "_from_model_config", *(() if keep_ids else ("eos_token_id", "pad_token_id")))
+    return {name: value for name, value in settings.items() if name not in dropped}
