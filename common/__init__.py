@@ -1,0 +1,1 @@
+"""What the tools share: users' files, chat prompts and work folders."""

@@ -1,0 +1,37 @@
+"""Everything that decides what a training run produces. The command line is built from it, without importing torch."""
+
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+
+def _option(default: Any, text: str, low: float | None = None, high: float = math.inf) -> Any:
+    return field(default=default, metadata={"help": text, "low": low, "high": high})
+
+
+@dataclass(frozen=True)
+class Recipe:
+    write_prompts: int | None = _option(None, "prompts for the backbone to write (default: 4096 without --prompts)", 0)
+    reanswer: bool = _option(False, "replace the last answer of each record with the backbone's own")
+    max_new_tokens: int = _option(192, "the longest answer to generate", 2)
+    sampled_share: float = _option(0.25, "the share of answers that are sampled, at temperature 0.7", 0, 1)
+    no_think: bool = _option(False, "close a <think> section that the chat template leaves open")
+    depth: int = _option(2, "the denoiser's layers; 0 means one for each attention layer of the backbone", 0)
+    width: int | None = _option(None, "the width of its feed-forward blocks (default: 4/3 of the hidden size)", 1)
+    draft_vocabulary: int = _option(4096, "how many of the commonest tokens it can draft, beside copies", 2)
+    unshifted: bool = _option(False, "read slot i from row i, not from row i - 1")
+    block_size: int = _option(8, "the adapter's default block size", 1)
+    max_block_size: int = _option(32, "the longest partly masked block to train on", 2)
+    steps: int = _option(2000, "optimiser steps", 1)
+    batch_tokens: int = _option(2048, "canvas tokens in a step, over all processes", 16)
+    learning_rate: float = _option(2e-3, "the peak learning rate", 1e-9, 1)
+    seed: int = _option(0, "decides the written prompts, the samples and the batches", 0)
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value, low, high = getattr(self, option.name), option.metadata["low"], option.metadata["high"]
+            if value is not None and low is not None and not low <= value <= high:
+                bounds = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+                raise ValueError(f"--{option.name.replace('_', '-')} must be {bounds}, not {value}.")
+        if self.block_size > self.max_block_size:
+            raise ValueError("--block-size is above --max-block-size. Lower the one or raise the other.")
