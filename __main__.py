@@ -1,0 +1,8 @@
+"""`python -m diffusion_lfm`, which is also what `accelerate launch -m diffusion_lfm` runs."""
+
+import sys
+
+from .cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main())

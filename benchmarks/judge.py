@@ -1,0 +1,59 @@
+"""What is measured about an answer, beside its time."""
+
+import json
+from typing import Any
+
+import torch
+
+from ..common.chat import eos_ids
+from ..prefix import Prefix, Span
+from ..repetition import is_healthy
+from ..schemas import validator
+from .contenders import Case, Result
+
+
+class Judge:
+    def __init__(self, model: Any, scores: bool) -> None:
+        self.model, self.scores = model, scores
+        self._known: dict[tuple[int, ...], float] = {}
+
+    @torch.inference_mode()
+    def logprob(self, prompt: list[int], answer: list[int]) -> float:
+        """The answer's total log-probability under the backbone."""
+        ids = prompt + answer
+        if tuple(ids) not in self._known:
+            path = self.model.runtime.engine().path
+            states = path.run(Prefix(1, len(ids)), Span([ids], [0], [len(ids)], path.backbone.device)).states
+            logprobs = path.logits(states[len(prompt) - 1 : -1, -1]).log_softmax(dim=-1)
+            self._known[tuple(ids)] = float(logprobs[range(len(answer)), answer].sum())
+        return self._known[tuple(ids)]
+
+    def _valid(self, answer: list[int], schema: dict[str, Any]) -> bool:
+        text = self.model.default_tokenizer().decode(answer[:-1], clean_up_tokenization_spaces=False)
+        try:
+            return validator(schema).is_valid(json.loads(text))
+        except ValueError:  # not JSON at all
+            return False
+
+    def __call__(self, case: Case, result: Result, baseline: Result) -> dict[str, Any]:
+        """Counts over the case's answers, so that they add up over cases."""
+        answers = result.tokens
+        finished = [answer for answer in answers if answer[-1] in eos_ids(self.model)]
+        found = {
+            "category": case.category,
+            "answers": len(answers),
+            "tokens": sum(map(len, answers)),
+            "seconds": result.seconds,
+            "first_token": result.first_token,
+            "passes": result.passes,
+            "denoising": result.denoising,
+            "bytes_read": result.passes * result.weight_bytes * self.model.backbone.num_parameters(),
+            "same": sum(a == b for a, b in zip(answers, baseline.tokens, strict=True)),
+            "healthy": sum(map(is_healthy, answers)),
+        }
+        if self.scores:
+            found["logprob"] = sum(map(self.logprob, case.prompts, answers))
+        if case.schema is not None:
+            valid = sum(self._valid(answer, case.schema) for answer in finished)
+            found |= {"finished": len(finished), "valid": valid, "steered": result.steered}
+        return found

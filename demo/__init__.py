@@ -1,0 +1,1 @@
+"""The Gradio demo. This folder is also a complete Space."""
