@@ -42,6 +42,24 @@ def execution_device(model: Any) -> torch.device:
     return torch.device(embedding.weight.device if at is None else at)
 
 
+def attention_layers(config: Any) -> dict[int, Attention]:
+    """The shape of each layer that is not a convolution, by its index."""
+    heads, window = config.num_attention_heads, getattr(config, "sliding_window", None)
+    uniform = ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers
+    return {
+        index: Attention(
+            layer=index,
+            kind=kind,
+            heads=heads,
+            kv_heads=getattr(config, "num_key_value_heads", None) or heads,
+            head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
+            window=window if kind == "sliding_attention" else None,
+        )
+        for index, kind in enumerate(getattr(config, "layer_types", None) or uniform)
+        if kind != "conv"
+    }
+
+
 def check_architecture(config: Any) -> None:
     """Refuse, from the config alone, what no path could run correctly."""
     kinds = set(getattr(config, "layer_types", None) or ())
@@ -49,7 +67,7 @@ def check_architecture(config: Any) -> None:
         getattr(config, key, None) not in (None, 1)
         for key in ("final_logit_softcapping", "logits_scaling", "logit_scale")
     )
-    known_layers = kinds <= {"full_attention", "sliding_attention", "conv"}
+    known_layers = kinds <= {"full_attention", "sliding_attention", "conv"} and kinds != {"conv"}
     if rescaled or not known_layers or not getattr(config, "rope_parameters", None):
         raise _unsupported(config)
 
@@ -76,6 +94,7 @@ class Backbone:
         self.mask_embedding, self.taps = mask_embedding, tuple(taps)
         check_architecture(self.config)
         check_attention(self.config._attn_implementation)
+        self.attentions = attention_layers(self.config)
         self.rotary = child(self.decoder, "rotary_emb", "pos_emb")
         self.embedding, self.head = model.get_input_embeddings(), model.get_output_embeddings()
         self.layers = [self._describe(i, layer) for i, layer in enumerate(getattr(self.decoder, "layers", ()))]
@@ -92,30 +111,12 @@ class Backbone:
         self._turn = threading.RLock() if self.dispatched else nullcontext()
 
     def _describe(self, index: int, module: nn.Module) -> Layer:
-        config = self.config
+        attention = self.attentions.get(index)
+        mixer = child(module, "self_attn" if attention else "conv")
         feed_forward = child(module, "feed_forward", "mlp", "block_sparse_moe")
-        kinds = getattr(config, "layer_types", None)
-        sliding = getattr(config, "sliding_window", None)
-        kind = kinds[index] if kinds else "sliding_attention" if sliding else "full_attention"
-        mixer = child(module, "conv" if kind == "conv" else "self_attn")
         if mixer is None or feed_forward is None:
-            raise _unsupported(config)
-        if kind == "conv":
-            return Layer(module, mixer, feed_forward, None)
-        heads = config.num_attention_heads
-        attention = Attention(
-            layer=index,
-            kind=kind,
-            heads=heads,
-            kv_heads=getattr(config, "num_key_value_heads", None) or heads,
-            head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
-            window=sliding if kind == "sliding_attention" else None,
-        )
+            raise _unsupported(self.config)
         return Layer(module, mixer, feed_forward, attention)
-
-    @property
-    def attentions(self) -> dict[int, Attention]:
-        return {i: layer.attention for i, layer in enumerate(self.layers) if layer.attention}
 
     @property
     def sparse(self) -> list[Any]:

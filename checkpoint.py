@@ -31,6 +31,11 @@ class Weights:
     def is_merged(self) -> bool:
         return self.tensors.keys() == {"mask_embedding"}
 
+    def mask_embedding(self, hidden_size: int) -> Tensor:
+        """All that a merged checkpoint's file holds."""
+        self.check_shapes({"mask_embedding": (hidden_size,)})
+        return self.tensors["mask_embedding"]
+
     def check_shapes(self, expected: dict[str, tuple[int, ...]]) -> None:
         for name in sorted(expected.keys() | self.tensors.keys()):
             found = tuple(self.tensors[name].shape) if name in self.tensors else "missing"
@@ -101,6 +106,6 @@ def fingerprint(files: list[Path], tied: bool) -> str:
                     for piece in tensor.flatten().split(_PIECE):
                         piece = narrowest(piece)
                         canonical = piece if piece.dtype == torch.bfloat16 else piece.float()
-                        digest.update(canonical.view(torch.uint8).numpy())
+                        digest.update(canonical.view(torch.uint8).numpy().data)
                     digests[name] = digest.hexdigest()
     return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()

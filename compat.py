@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .backbone import ReferencePath
-from .checkpoint import WEIGHTS_NAME, Weights, read_weights
+from .checkpoint import WEIGHTS_NAME, read_weights
 from .configuration_diffusion_lfm import DiffusionLFMConfig
 from .loading import Source, take_hub_options
 from .modeling_diffusion_lfm import DiffusionLFMForCausalLM
@@ -22,9 +22,11 @@ class DiffusionLFM(nn.Module):
     def __init__(self, causal_model: Any, mask_embedding: Tensor) -> None:
         super().__init__()
         config = DiffusionLFMConfig(base_model_name_or_path=causal_model.name_or_path)
-        self.model = DiffusionLFMForCausalLM(
-            config, causal_model, Weights({"mask_embedding": mask_embedding.detach()}, {})
-        )
+        if mask_embedding.shape != (causal_model.config.hidden_size,):
+            raise ValueError(
+                f"mask_embedding must have the shape [{causal_model.config.hidden_size}], the backbone's hidden size."
+            )
+        self.model = DiffusionLFMForCausalLM(config, causal_model, mask_embedding.detach())
         self._wants_cache = True
 
     @property
@@ -96,7 +98,7 @@ class DiffusionLFM(nn.Module):
     def hidden(
         self, ids: Tensor, masked: Tensor, valid: Any = None, prefix_lengths: Any = None, *, p: Any = None
     ) -> Tensor:
-        """Final hidden states [batch, length, hidden], as `hidden(ids, masked, p)` or with `valid` and `prefix_lengths`.
+        """Final hidden states [batch, length, hidden]: `hidden(ids, masked, p)`, or with `valid, prefix_lengths`.
 
         A row's positions before its prefix length attend causally, and the rest both ways. Positions that are not
         `valid` are left out of the pass, and come back as zeros.
@@ -131,4 +133,5 @@ def from_pretrained(checkpoint: str | os.PathLike[str], **kwargs: Any) -> Diffus
         raise OSError(
             f"{checkpoint} is an adapter. Load it with AutoModel.from_pretrained(..., trust_remote_code=True)."
         )
-    return DiffusionLFM(source.model(**kwargs), weights.tensors["mask_embedding"])
+    mask_embedding = weights.mask_embedding(source.config().hidden_size)
+    return DiffusionLFM(source.model(**kwargs), mask_embedding)

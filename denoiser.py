@@ -8,13 +8,14 @@ token that followed the last time the text ended the same way.
 import copy
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .backbone import Backbone
+from .backbone import Backbone, attention_layers
+from .checkpoint import WEIGHTS_NAME, Weights
 from .configuration_diffusion_lfm import DenoiserShape
 from .ops import Attention, Function, Norm, Ops, swiglu
 from .prefix import MASK
@@ -120,15 +121,15 @@ class Denoiser(nn.Module):
     readout: Function
     unit: Function
 
-    def __init__(self, shape: DenoiserShape, backbone: Backbone) -> None:
+    def __init__(self, shape: DenoiserShape, base_config: Any) -> None:
         super().__init__()
-        hidden = backbone.config.hidden_size
+        hidden, attentions = base_config.hidden_size, attention_layers(base_config)
         self.shape, self.shift = shape, int(shape.shift_logits)
         self.mask_embedding = nn.Parameter(torch.empty(hidden))
         self.context = Projection((len(shape.taps) + 1) * hidden, hidden)
         self.token = Projection(hidden, hidden, norm=True)
         self.slot = nn.Parameter(torch.empty(shape.max_block_size, hidden))
-        self.layers = nn.ModuleList(DenoiserLayer(hidden, shape.width, backbone.attentions[i]) for i in shape.layers)
+        self.layers = nn.ModuleList(DenoiserLayer(hidden, shape.width, attentions[i]) for i in shape.layers)
         self.cue = Projection(3 * hidden, hidden)
         self.match = nn.Parameter(torch.empty(2 * len(MATCH_LENGTHS) + 2, hidden))
         self.head = nn.Sequential(*(FeedForward(hidden, shape.width) for _ in range(shape.head_depth)))
@@ -136,6 +137,19 @@ class Denoiser(nn.Module):
         self.extra = Projection(hidden, 3)  # the two last classes, and the copy's bonus inside the vocabulary
         self.bias = nn.Parameter(torch.empty(shape.vocabulary_size + 2))
         self.register_buffer("vocabulary", torch.empty(shape.vocabulary_size, dtype=torch.long))
+
+    @classmethod
+    def load(cls, facts: dict[str, Any], base_config: Any, weights: Weights) -> "Denoiser":
+        """From config.json's `denoiser` entry and the weights file, which must fit each other and the backbone."""
+        try:
+            denoiser = cls(DenoiserShape(**facts), base_config)
+        except (TypeError, KeyError) as error:
+            raise OSError(f"config.json's denoiser does not fit the backbone ({error}). Restore it.") from error
+        weights.check_shapes({name: tuple(value.shape) for name, value in denoiser.state_dict().items()})
+        denoiser.load_state_dict(weights.tensors)
+        if denoiser.vocabulary.min() < 0 or denoiser.vocabulary.max() >= base_config.vocab_size:
+            raise OSError(f"{WEIGHTS_NAME}'s vocabulary has ids that the backbone lacks. Download it again.")
+        return denoiser
 
     def bind(self, backbone: Backbone, ops: Ops | None = None) -> "Denoiser":
         """A view that can run: with the backbone's embeddings, and, given `ops`, with packed copies of the matrices."""

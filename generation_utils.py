@@ -194,8 +194,8 @@ def _unpad(ids: Tensor, mask: Any, sources: list[Mapping[str, Any]]) -> Prompts:
             next((plain(source[name]) for source in reversed(sources) if source.get(name) is not None), None)
             for name in ("pad_token_id", "eos_token_id")
         )
-        distinct = isinstance(pad, int) and pad not in (eos if isinstance(eos, list | tuple) else [eos])
-        real = ids != pad if distinct else torch.ones_like(ids, dtype=torch.bool)
+        ends = eos if isinstance(eos, list | tuple) else [eos]
+        real = ids.ne(pad if isinstance(pad, int) and pad not in ends else -1)
         mask = (real.cumsum(1) > 0) & (real.flip(1).cumsum(1).flip(1) > 0)  # only at the edges
     mask = torch.as_tensor(mask, device=ids.device)
     if mask.shape != ids.shape or not ((mask == 0) | (mask == 1)).all():

@@ -45,7 +45,7 @@ class Source:
         """The backbone that `kwargs` asks for, or else the config's. Removes the options that say so."""
         own = config.base_model_name_or_path
         name, revision = kwargs.pop("base_model", None), kwargs.pop("base_revision", None)
-        if name is None and own is None:
+        if name is None and not own:
             raise OSError(f"{repository}'s config.json names no backbone. Give base_model=.")
         if name is None or str(name) == own:
             name, revision = own, revision or config.base_model_revision

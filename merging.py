@@ -1,10 +1,12 @@
 """Merging rollouts: the weighted mean of numbers, and the weighted vote for everything else."""
 
 import json
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from fractions import Fraction
+from functools import reduce
 from typing import Any
 
 from .options import Slot
@@ -36,7 +38,7 @@ def merge(values: Weighted) -> Any:
     values = _majority(values, _kind)
     first, total = values[0][0], sum(Fraction(weight) for _, weight in values)
     if _is_number(first):  # in fractions, so that equal values merge to themselves exactly
-        mean = sum(Fraction(value) * Fraction(weight) for value, weight in values) / total
+        mean = Fraction(sum(Fraction(value) * Fraction(weight) for value, weight in values), total)
         return int(mean) if isinstance(first, int) and mean.denominator == 1 else float(mean)
     if isinstance(first, list):
         return [merge([(value[i], weight) for value, weight in values]) for i in range(len(first))]
@@ -69,11 +71,8 @@ def merge_under_schema(values: Weighted, schema: dict[str, Any]) -> Any:
     for error in errors:
         errors += error.context  # the branches of anyOf
         if error.validator == "type" and "integer" in error.validator_value and _is_number(error.instance):
-            *path, last = 0, *error.absolute_path
-            parent: Any = holder
-            for step in path:
-                parent = parent[step]
-            parent[last] = round(error.instance)
+            path = [0, *error.absolute_path]
+            reduce(operator.getitem, path[:-1], holder)[path[-1]] = round(error.instance)
     return holder[0] if check.is_valid(holder[0]) else _nearest(merge(values), values)
 
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 
 from .backbone import Backbone, check_attention, execution_device
 from .checkpoint import WEIGHTS_NAME, Weights, find_file, read_weights
-from .configuration_diffusion_lfm import MERGED_DEFAULTS, DenoiserShape, DiffusionLFMConfig, check_format
+from .configuration_diffusion_lfm import MERGED_DEFAULTS, DiffusionLFMConfig, check_format
 from .denoiser import Denoiser
 from .generation_utils import DiffusionGenerationMixin
 from .loading import Source, take_hub_options
@@ -28,7 +28,8 @@ __all__ = ["DiffusionLFMForCausalLM", "DiffusionLFMTokenizer"]  # the import mak
 class DiffusionLFMForCausalLM(DiffusionGenerationMixin, PreTrainedModel, GenerationMixin):  # type: ignore[misc]
     """`backbone` is the causal LM, and calling the model is its ordinary forward.
 
-    `fits=False` says that the adapter in `weights` was trained for another backbone. It is then kept, and never run.
+    `added` is an adapter's denoiser or a merged checkpoint's mask embedding. It is None when `weights` were trained
+    for another backbone: they are then kept for saving, and never run.
     """
 
     config_class = DiffusionLFMConfig
@@ -38,37 +39,25 @@ class DiffusionLFMForCausalLM(DiffusionGenerationMixin, PreTrainedModel, Generat
         self,
         config: DiffusionLFMConfig,
         backbone: Any,
-        weights: Weights,
-        fits: bool = True,
+        added: Denoiser | Tensor | None = None,
+        weights: Weights | None = None,
         source: Source | None = None,
     ) -> None:
         super().__init__(config)
         self.backbone, self.source = backbone, source
-        self.metadata, self.unused = weights.metadata, {} if fits else weights.tensors
-        self.denoiser: Denoiser | None = None
-        self.mask_embedding: nn.Parameter | None = None
-        view = Backbone(backbone)
-        shape = None
-        if fits and config.denoiser is None:
-            weights.check_shapes({"mask_embedding": (backbone.config.hidden_size,)})
-            self.mask_embedding = nn.Parameter(weights.tensors["mask_embedding"].to(view.device), requires_grad=False)
-        elif fits:
-            try:
-                shape = DenoiserShape(**config.denoiser or {})
-                self.denoiser = Denoiser(shape, view)
-            except (TypeError, KeyError) as error:
-                raise OSError(f"config.json's denoiser does not fit the backbone ({error}). Restore it.") from error
-            weights.check_shapes({name: tuple(value.shape) for name, value in self.denoiser.state_dict().items()})
-            self.denoiser.load_state_dict(weights.tensors)
-            self.denoiser.to(view.device).requires_grad_(False)
+        self.metadata = weights.metadata if weights else {}
+        self.unused = weights.tensors if weights and added is None else {}
+        device = Backbone(backbone).device  # which also refuses an unsupported backbone
+        self.denoiser = added.to(device).requires_grad_(False) if isinstance(added, Denoiser) else None
+        self.mask_embedding = nn.Parameter(added.to(device), requires_grad=False) if isinstance(added, Tensor) else None
         self.checkpoint = Checkpoint(
-            kind="adapter" if shape else "merged" if fits else "foreign",
+            kind="foreign" if added is None else "adapter" if self.denoiser else "merged",
             vocab_size=backbone.config.vocab_size,
             context=getattr(backbone.config, "max_position_embeddings", None),
             block_size=config.block_size,
             steps=config.steps,
             prefix_window=config.prefix_window,
-            trained_block_size=shape.max_block_size if shape else None,
+            trained_block_size=self.denoiser.shape.max_block_size if self.denoiser else None,
         )
         # Tools such as lm-eval read these from the config.
         config.vocab_size, config.max_position_embeddings = self.checkpoint.vocab_size, self.checkpoint.context
@@ -97,29 +86,10 @@ class DiffusionLFMForCausalLM(DiffusionGenerationMixin, PreTrainedModel, Generat
         config.shift_logits = bool(kwargs.pop("shift_logits", config.shift_logits))
         swapped = kwargs.get("base_model") is not None
         source = Source.take(kwargs, config, repository, hub)
-        source.config()
-        brought = source.diffusion_file() if swapped else None
-        if brought:
-            weights = read_weights(brought)
-            config.update({"denoiser": None, **MERGED_DEFAULTS})
-        elif own := find_file(repository, WEIGHTS_NAME, hub):
-            weights = read_weights(own)
-        else:
-            raise OSError(f"{repository} has no {WEIGHTS_NAME}. Download it again, or make one: diffusion-lfm train")
-        if config.denoiser is not None and config.shift_logits:
-            raise ValueError("shift_logits is for merged checkpoints. An adapter's is fixed by its training.")
-        # A mask embedding fits the checkpoint that it lies in. Anything else must have the backbone's fingerprint.
-        stamped = weights.metadata.get("base_fingerprint")
-        fits = bool(brought) or (source.fingerprint() == stamped if stamped else weights.is_merged and not swapped)
-        if not fits:
-            warnings.warn(
-                f"{WEIGHTS_NAME} was not trained for the backbone {source.name}, so decoding is autoregressive. "
-                f"For several tokens per pass, run: diffusion-lfm train --base-model {source.name} --output DIR",
-                stacklevel=2,
-            )
+        weights, added = _find_weights(repository, hub, config, source, swapped)
         config.base_model_name_or_path, config.base_model_revision = source.name, source.hub.get("revision")
         config.name_or_path = repository
-        model = cls(config, source.model(**kwargs), weights, fits, source)
+        model = cls(config, source.model(**kwargs), added, weights, source)
         if saved := find_file(repository, "generation_config.json", hub):
             model.generation_config.update(**_own_settings(json.loads(saved.read_bytes()), keep_ids=not swapped))
         return model
@@ -180,6 +150,36 @@ class DiffusionLFMForCausalLM(DiffusionGenerationMixin, PreTrainedModel, Generat
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self.runtime.reset()  # at once, to free the packed copies
         return super()._apply(*args, **kwargs)
+
+
+def _find_weights(
+    repository: str, hub: dict[str, Any], config: DiffusionLFMConfig, source: Source, swapped: bool
+) -> tuple[Weights, Denoiser | Tensor | None]:
+    """Read and check diffusion.safetensors before the backbone loads. A merged checkpoint's own changes `config`."""
+    base_config = source.config()
+    brought = source.diffusion_file() if swapped else None
+    file = brought or find_file(repository, WEIGHTS_NAME, hub)
+    if file is None:
+        raise OSError(f"{repository} has no {WEIGHTS_NAME}. Download it again, or make one: diffusion-lfm train")
+    weights = read_weights(file)
+    if brought:
+        config.update({"denoiser": None, **MERGED_DEFAULTS})
+    if config.denoiser is not None and config.shift_logits:
+        raise ValueError("shift_logits is for merged checkpoints. An adapter's is fixed by its training.")
+    # A mask embedding fits the checkpoint that it lies in. Anything else must have the backbone's fingerprint.
+    stamp = weights.metadata.get("base_fingerprint")
+    if config.denoiser is not None and stamp is None:
+        raise OSError(f"{file} has lost its metadata, which names its backbone. Download it again.")
+    if not brought and (source.fingerprint() != stamp if stamp else swapped):
+        warnings.warn(
+            f"{WEIGHTS_NAME} was not trained for the backbone {source.name}, so decoding is autoregressive. "
+            f"For several tokens per pass, run: diffusion-lfm train --base-model {source.name} --output DIR",
+            stacklevel=3,
+        )
+        return weights, None
+    if config.denoiser is not None:
+        return weights, Denoiser.load(config.denoiser, base_config, weights)
+    return weights, weights.mask_embedding(base_config.hidden_size)
 
 
 def _special_ids(backbone: Any) -> dict[str, Any]:

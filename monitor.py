@@ -5,6 +5,7 @@ once every live row has reached it, and a row that ran ahead of a stop is cut ba
 """
 
 import time
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ class Monitor:
     def __init__(self, rows: list[Row], options: Options, started: float, device: torch.device, streams: bool) -> None:
         self.rows, self.options, self.device = rows, options, device
         self.deadline = None if options.max_time is None else started + options.max_time
-        self.streamer = options.streamer if streams else None
+        self.streamer: Any = options.streamer if streams else None
         self.prompts = torch.tensor([row.padded_prompt for row in rows], device=device)
         self.checked = self.streamed = 0
         if self.streamer is not None:

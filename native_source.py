@@ -168,7 +168,8 @@ static void attend_lanes(const Shape *s, const Span *span, const float *qkv, con
     for (int64_t d = 0; d < dim; d += 8) {
         vec sums[8];
         UNROLL for (int i = 0; i < 8; i++) sums[i] = splat(0);
-        for (int64_t j = begin; j < end; j++) UNROLL for (int i = 0; i < 8; i++) sums[i] += scores[j] * values[j * dim + d + i];
+        for (int64_t j = begin; j < end; j++)
+            UNROLL for (int i = 0; i < 8; i++) sums[i] += scores[j] * values[j * dim + d + i];
         UNROLL for (int i = 0; i < 8; i++) queries[d + i] = sums[i] / total;
     }
     for (int lane = 0; lane < count; lane++)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -57,7 +58,7 @@ def rotation(cos: Tensor, sin: Tensor, head_dim: int) -> Tensor:
 
 
 def _pack_half(weight: Tensor) -> Function | None:
-    """fp32 arithmetic on weights held in 16 bits, if that loses nothing. Decoding waits on memory, so this halves it."""
+    """fp32 arithmetic on weights held in 16 bits, if that loses nothing. It halves the wait for memory."""
     if "fbgemm" not in torch.backends.quantized.supported_engines:
         return None
     low, high = torch.aminmax(weight)
@@ -81,6 +82,8 @@ def _pack_full(weight: Tensor) -> Function | None:
 
 
 def holds_exactly(weight: Tensor, dtype: torch.dtype) -> bool:
+    if (weight.dtype, dtype) == (torch.float32, torch.bfloat16) and weight.is_cpu:  # the low 16 bits, with no copy
+        return not np.bitwise_or.reduce(weight.detach().numpy().view(np.uint32), axis=None) & 0xFFFF
     return weight.dtype == dtype or torch.equal(weight.to(dtype).to(weight.dtype), weight)
 
 

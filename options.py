@@ -324,7 +324,7 @@ def resolve(
     lengths: list[int],
     width: int,
 ) -> Options:
-    """`defaults` come from the model and `sources` from the call. The prompts have `lengths`, and are padded to `width`."""
+    """`defaults` come from the model and `sources` from the call. The prompts' `lengths` are padded to `width`."""
     defaults = dict(defaults)
     # The default length yields to the context and to a scaffold's size. A length from the call does not.
     default_new = defaults.pop("max_new_tokens", None) or DEFAULT_NEW_TOKENS

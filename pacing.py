@@ -1,4 +1,4 @@
-"""How long a draft should be, from a cost model and the acceptance so far. It never looks at a clock, so a call repeats."""
+"""How long a draft should be, from a cost model and the acceptance so far. With no clock in it, a call repeats."""
 
 from dataclasses import dataclass
 

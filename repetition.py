@@ -11,7 +11,7 @@ from .prefix import MASK
 
 
 def penalise(logits: Tensor, history: Sequence[int], penalty: float, cap: int) -> None:
-    """In place: divide positive and multiply negative logits by `penalty` to the power of a token's count, up to `cap`."""
+    """In place: divide positive and multiply negative logits by `penalty ** min(the token's count, cap)`."""
     counts = Counter(token for token in history if token != MASK)
     ids = torch.tensor(list(counts), dtype=torch.long, device=logits.device)
     factors = torch.pow(penalty, logits.new_tensor([min(count, cap) for count in counts.values()]))

@@ -109,7 +109,7 @@ def _blame(schema: dict[str, Any], complaint: str) -> str:
 
 
 def compile_schema(schema: dict[str, Any]) -> str:
-    """The grammar for a schema from `read_schema`. Raises ValueError, with the keyword and its place, if there is none."""
+    """The grammar for a schema from `read_schema`. If it has none, a ValueError names the keyword and its place."""
     return _checked_grammar(json.dumps(schema))
 
 

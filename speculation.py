@@ -118,7 +118,7 @@ class Speculation:
                 logits, ids = denoiser.logits(states, cues), list(denoiser.tokens(cues))
             else:
                 logits, ids = session.logits([states])[0], [None] * len(growing)
-            growing = [draft for draft, *own in zip(growing, logits, ids, strict=True) if draft.extend(*own, floor)]
+            growing = [draft for i, draft in enumerate(growing) if draft.extend(logits[i], ids[i], floor)]
 
 
 def _verify(row: Row, draft: list[int], logits: Tensor) -> int:

@@ -35,7 +35,7 @@ class Guide(ABC):
 
     @abstractmethod
     def advance(self, token: int, room: int | None) -> tuple[list[int], list[int]]:
-        """Take a pick with `room` tokens left (None in a draft). Returns it, unless it is dropped, and what is forced."""
+        """Take a pick with `room` tokens left (None in a draft). Returns (the pick if it is kept, what is forced)."""
 
     @abstractmethod
     def copy(self) -> "Guide": ...

@@ -64,7 +64,7 @@ def forked_late(cases: list[Case], model: Any) -> list[Case]:
 
 @torch.no_grad()
 def random_model(shape: str, dtype: str) -> Any:
-    """A merged checkpoint whose weights, like the real ones, are bf16 values. It has no EOS, so it never stops early."""
+    """A merged checkpoint whose weights are bf16 values, like the real ones. With no EOS, it never stops early."""
     torch.manual_seed(0)
     config = AutoConfig.for_model(**SHAPES[shape])
     backbone = AutoModelForCausalLM.from_config(

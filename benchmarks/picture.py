@@ -1,4 +1,4 @@
-"""The README's picture of an answer being denoised: `python -m diffusion_lfm.benchmarks.picture > docs/denoising.svg`."""
+"""The README's picture of a real answer: `python -m diffusion_lfm.benchmarks.picture > docs/denoising.svg`."""
 
 from collections.abc import Callable
 from html import escape
@@ -11,10 +11,11 @@ from .report import svg
 
 PROMPT = "Write a Python function that checks whether a number is prime."
 PASSES, COLUMNS = 14, 100
+NEW, DRAFT = 'fill="#15803d" font-weight="bold"', 'fill="#9aa3ad"'
 
 
 def draw(frames: list[Frame], decode: Callable[[list[int]], str]) -> str:
-    legend = '<tspan fill="#15803d" font-weight="bold">settled in this pass</tspan>, <tspan fill="#9aa3ad">drafted for the next</tspan>'
+    legend = f"<tspan {NEW}>settled in this pass</tspan>, <tspan {DRAFT}>drafted for the next</tspan>"
     parts = [f'<text x="12" y="24">{escape(PROMPT)}  [{legend}]</text>']
     for number, frame in enumerate(frames[:PASSES], 1):
         groups = (
@@ -26,7 +27,7 @@ def draw(frames: list[Frame], decode: Callable[[list[int]], str]) -> str:
         old, new, draft = map(escape, (old[-(COLUMNS // 2) :], new, draft))
         parts.append(
             f'<text x="12" y="{32 + 21 * number}" xml:space="preserve">{number:2}  {old}'
-            f'<tspan fill="#15803d" font-weight="bold">{new}</tspan><tspan fill="#9aa3ad">{draft}</tspan></text>'
+            f"<tspan {NEW}>{new}</tspan><tspan {DRAFT}>{draft}</tspan></text>"
         )
     return svg(COLUMNS * 10, 46 + 21 * PASSES, "monospace", parts)
 

@@ -24,7 +24,7 @@ class Recipe:
     max_block_size: int = _option(32, "the longest partly masked block to train on", 2)
     steps: int = _option(2000, "optimiser steps", 1)
     batch_tokens: int = _option(2048, "canvas tokens in a step, over all processes", 16)
-    learning_rate: float = _option(2e-3, "the peak learning rate", 1e-9, 1)
+    learning_rate: float = _option(3e-3, "the peak learning rate", 1e-9, 1)
     seed: int = _option(0, "decides the written prompts, the samples and the batches", 0)
 
     def __post_init__(self) -> None:

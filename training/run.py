@@ -73,7 +73,7 @@ def initialise(denoiser: Denoiser, backbone: Backbone, examples: list[Example], 
     denoiser.gain.fill_(1.5 / float((rows - rows.mean(dim=0)).norm(dim=1).mean()))  # logits of about this size
 
 
-def _saved_adapter(repository: str, fingerprint: str) -> tuple[DenoiserShape, Weights]:
+def _saved_adapter(repository: str, source: Source, fingerprint: str) -> tuple[Denoiser, Weights]:
     file = find_file(repository, WEIGHTS_NAME, {})
     if file is None:
         raise OSError(f"--init-from {repository} has no {WEIGHTS_NAME}. Give a folder that `train` wrote.")
@@ -81,7 +81,7 @@ def _saved_adapter(repository: str, fingerprint: str) -> tuple[DenoiserShape, We
     check_format(config.format_version, f"{repository}'s config.json")
     if config.denoiser is None or weights.metadata.get("base_fingerprint") != fingerprint:
         raise ValueError(f"--init-from {repository} is not an adapter for this backbone's weights. Leave it out.")
-    return DenoiserShape(**config.denoiser), weights
+    return Denoiser.load(config.denoiser, source.config(), weights), weights
 
 
 def train(
@@ -101,12 +101,12 @@ def train(
     check_owner(output, work, asdict(recipe))
     records = [record for file in files for record in read_records(file)]
     fingerprint = source.fingerprint()
-    start = _saved_adapter(init_from, fingerprint) if init_from else None
+    start = _saved_adapter(init_from, source, fingerprint) if init_from else None
     config = DiffusionLFMConfig(source.name, source.commit(), block_size=recipe.block_size, prefix_window=None)
     config.steps = max(1, recipe.block_size // 2)
-    model = DiffusionLFMForCausalLM(config, source.model(**load_options), Weights({}, {}), fits=False, source=source)
+    model = DiffusionLFMForCausalLM(config, source.model(**load_options), source=source)
     model.requires_grad_(False)
-    shape = start[0] if start else plan_shape(Backbone(model.backbone), recipe)
+    shape = start[0].shape if start else plan_shape(Backbone(model.backbone), recipe)
     inputs = {
         "backbone's weights": fingerprint,
         "prompts": digest([(record.messages, record.finished) for record in records]),
@@ -122,11 +122,8 @@ def train(
     traces = Traces((trace_dir or work / "traces") / digest([fingerprint, shape.taps, shape.layers]))
     traces.record(path, examples, shape.layers)
 
-    denoiser = Denoiser(shape, backbone)
-    if start:
-        start[1].check_shapes({name: tuple(value.shape) for name, value in denoiser.state_dict().items()})
-        denoiser.load_state_dict(start[1].tensors)
-    else:
+    denoiser = start[0] if start else Denoiser(shape, backbone.config)
+    if not start:
         initialise(denoiser, backbone, examples, recipe.seed)
     trainer = Trainer(denoiser.to(backbone.device), backbone, examples, traces, recipe)
     trainer.run(work / "checkpoint.safetensors", save_seconds)

@@ -1,4 +1,4 @@
-"""The training loop. A step's batch depends only on the seed and its number, so a resumed run equals an unbroken one."""
+"""The training loop. A batch depends only on the seed and the step, so a resumed run equals an unbroken one."""
 
 import math
 import sys

@@ -1,0 +1,124 @@
+"""cached = uncached, batch = single, speculative = backbone, streamed = returned."""
+
+import pytest
+import torch
+from diffusion_lfm import runtime, session
+from diffusion_lfm.speculation import Draft, Speculation
+from helpers import EOS, PROMPT, VOCABULARY, Collector, backbone_tokens, batch, load, new_tokens, rows_of, run
+from hypothesis import given
+from hypothesis import strategies as st
+
+prompts = st.lists(st.integers(3, VOCABULARY - 1), min_size=1, max_size=20)
+
+
+@given(prompt=prompts, length=st.integers(1, 30), block_size=st.integers(1, 9))
+def test_exact_methods_equal_the_backbone(every_model, prompt, length, block_size):
+    expected = backbone_tokens(every_model, prompt, max_new_tokens=length)
+    for method in ("speculative", "autoregressive"):
+        assert new_tokens(every_model, prompt, method=method, max_new_tokens=length, block_size=block_size) == expected
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"repetition_penalty": 1.4}, {"no_repeat_ngram_size": 2}, {"min_new_tokens": 9, "eos_token_id": [104, 61, 2]}],
+    ids=str,
+)
+def test_options_mean_what_they_do_in_transformers(model, options):
+    assert new_tokens(model, method="speculative", **options) == backbone_tokens(model, **options)
+
+
+def test_all_paths_agree(every_model, method, monkeypatch):
+    inputs = batch([PROMPT * 2, [9], [77, 5, 300]])
+    options = {"max_new_tokens": 14, "return_dict_in_generate": True, **method, **inputs}
+    outputs = [every_model.generate(**options, **path) for path in ({"use_cache": False}, {}, {"compile": True})]
+    with monkeypatch.context() as patch:
+        patch.setattr(runtime, "tuned_obstacle", lambda backbone: "the test wants the cached path")
+        every_model.self_test()
+        outputs.append(every_model.generate(**options))
+    every_model.runtime.reset()
+    assert [output.stats["path"] for output in outputs] == ["reference", "tuned", "compiled", "cached"]
+    for output in outputs[1:]:
+        assert torch.equal(output.sequences, outputs[0].sequences)
+
+
+@pytest.mark.parametrize("wrong_at", range(6))
+def test_a_draft_rejected_at_any_index(every_model, monkeypatch, wrong_at):
+    expected = backbone_tokens(every_model, suppress_tokens=[EOS])
+
+    def draft(self, rows, floor):
+        (row,) = rows
+        tokens = expected[len(row.tokens) : -1][:5]
+        tokens = [(token + 1) % VOCABULARY if i == wrong_at else token for i, token in enumerate(tokens)]
+        self.drafts[row] = Draft(row, torch.empty(0), "", None, VOCABULARY, tokens)
+
+    monkeypatch.setattr(Speculation, "draft", draft)
+    monkeypatch.setattr("diffusion_lfm.pacing.Pacer.should_draft", lambda self, rows: True)
+    output = run(every_model, method="speculative", suppress_tokens=[EOS])
+    assert output.sequences[0, len(PROMPT) :].tolist() == expected
+    assert output.stats["forward_passes"] == 1 + -(-23 // (wrong_at + 1))
+
+
+@given(rows=st.lists(prompts, min_size=1, max_size=3), side=st.sampled_from(["left", "right"]))
+def test_batch_equals_single(model, method, rows, side):
+    inputs = batch([*rows, [5] * 21], side)
+    options = {"max_new_tokens": 9, "eos_token_id": [EOS, 104, 17], **method}
+    output = model.generate(**inputs, **options, return_dict_in_generate=True)
+    assert rows_of(output, inputs)[:-1] == [new_tokens(model, row, **options) for row in rows]
+    assert torch.equal(output.sequences[:, :21], inputs["input_ids"])
+
+
+def test_padding_is_found_without_a_mask(model):
+    assert new_tokens(model, [0, 0, *PROMPT, 0]) == new_tokens(model)
+
+
+def test_a_prompt_read_in_pieces(every_model, method, monkeypatch):
+    expected = new_tokens(every_model, PROMPT * 3, **method)
+    monkeypatch.setattr(session, "CHUNK", 2)
+    assert new_tokens(every_model, PROMPT * 3, **method) == expected
+
+
+@pytest.mark.parametrize("dropped", [0, 3, 14, 28])
+def test_a_returned_cache_continues(model, method, dropped):
+    """The next prompt may differ from what the cache holds from any point on, as when a template rewrites a turn."""
+    first = run(model, PROMPT * 3, max_new_tokens=10, suppress_tokens=[EOS], **method)
+    prompt = [*first.sequences[0].tolist()[: 31 - dropped], 7, 8, 9]
+    for _ in range(2):  # using a cache does not use it up
+        second = run(model, prompt, past_key_values=first.past_key_values, **method)
+        assert torch.equal(second.sequences, run(model, prompt, **method).sequences)
+        assert second.stats["prefill_tokens"] <= 14
+
+
+def test_a_cache_from_other_weights_is_not_used(shared_model):
+    stale = run(shared_model("llama")).past_key_values
+    assert new_tokens(shared_model("lfm2"), past_key_values=stale) == new_tokens(shared_model("lfm2"))
+
+
+def test_streamed_equals_returned(model, method):
+    for extra in ({}, {"remask_low_conf": 0.4}) if method["method"] in ("steps", "threshold") else ({},):
+        streamer = Collector()
+        assert new_tokens(model, streamer=streamer, **method, **extra) == streamer.tokens
+        assert streamer.puts[0].tolist() == [PROMPT] and streamer.ended == 1
+        assert all(value.ndim == 1 for value in streamer.puts[1:])
+    assert streamer.drafts or method["method"] in ("autoregressive", "speculative")
+
+
+def test_a_batch_streams_by_columns(model, method):
+    streamer, inputs = Collector(), batch([PROMPT, [9]])
+    sequences = model.generate(**inputs, streamer=streamer, max_new_tokens=15, eos_token_id=[104, 17], **method)
+    assert torch.equal(torch.cat([streamer.puts[0], torch.stack(streamer.puts[1:], dim=1)], dim=1), sequences)
+
+
+def test_an_adapter_at_threshold_one_is_exact(lfm):
+    assert new_tokens(lfm, threshold=1.0) == backbone_tokens(lfm, suppress_tokens=[0])
+
+
+def test_drafts_save_passes(shared_model):
+    outputs = [run(shared_model("llama"), [token], max_new_tokens=48) for token in range(10, 20)]
+    assert sum(out.stats["tokens"] for out in outputs) > 1.1 * sum(out.stats["forward_passes"] for out in outputs)
+
+
+def test_drafting_backs_off_when_it_loses(adapter_folder):
+    model = load(adapter_folder("lfm2_moe"))
+    model.denoiser.bias[5] = 100  # sure of one wrong token
+    output = run(model, max_new_tokens=200, suppress_tokens=[EOS, int(model.denoiser.vocabulary[5])])
+    assert output.stats["denoising_steps"] < 25
