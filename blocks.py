@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from .denoiser import as_text, canvas_cues
+from .denoiser import TARGET_TEMPERATURE, as_text, canvas_cues
 from .prefix import MASK
 from .rows import Row
 from .sampling import check_finite, confidence
@@ -51,7 +51,7 @@ class Block:
             self.confidences[len(row.tokens) + slot] = sureness
             return
         row.accept(token)  # a guide works from left to right, so `slot` is 0, and it settles at once
-        ended = row.finish or row.guide.section != self.section or row.guide.paused
+        ended = not row.live or row.guide.section != self.section
         row.canvas = [] if ended else [MASK] * (self.start + self.size - len(row.tokens))
 
     def reopen(self) -> None:
@@ -118,7 +118,7 @@ class Diffusion:
         if rows:
             states = self.session.read({row: row.context() for row in rows})
             for row, logits in zip(rows, self.session.logits(states), strict=True):
-                token = self._pick(row, row.shape(logits, row.canvas, [0])[0])
+                token = self._pick(row, row.shape(logits, row.canvas, [0])[0], from_backbone=True)
                 row.score(logits[0], token)
                 self.blocks[row].commit(0, token, math.inf)
             self.session.keep()
@@ -142,8 +142,11 @@ class Diffusion:
         logits = denoiser.spread(check_finite(denoiser.logits(torch.cat(states), cues)), cues)
         return logits.split([len(slots) for slots in opened])
 
-    def _pick(self, row: Row, shaped: Tensor) -> int:
-        self.draws[row] -= 1  # negative, so that no draw repeats one that a position has used
+    def _pick(self, row: Row, shaped: Tensor, from_backbone: bool = False) -> int:
+        """Each pick has noise of its own: a slot that is tried again must not keep its luck."""
+        self.draws[row] += 1
+        if row.sampler.temperature and self.session.engine.denoiser and not from_backbone:
+            shaped = shaped * TARGET_TEMPERATURE  # back to the backbone's scale
         return row.sampler.pick(shaped, self.draws[row])
 
     def _commit_best(self, block: Block, logits: Tensor, base: int, owes_one: bool) -> None:

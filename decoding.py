@@ -5,19 +5,14 @@ from collections.abc import Iterator
 import torch
 
 from .blocks import Diffusion
-from .rows import Row
 from .session import Session
 from .speculation import Speculation
-
-
-def _live(rows: list[Row]) -> list[Row]:
-    return [row for row in rows if not row.finish and not (row.guide and row.guide.paused)]
 
 
 @torch.inference_mode()
 def prefill(session: Session) -> None:
     """Read each row's context. No logits are computed for it."""
-    if rows := _live(session.rows):
+    if rows := session.live_rows():
         contexts = {row: row.context() for row in rows}
         session.counts.prefill_tokens += sum(map(len, session.unread(contexts)))
         session.read(contexts)
@@ -31,6 +26,6 @@ def decode(session: Session, can_draft: bool) -> Iterator[None]:
     drafting = can_draft and options.method == "speculative"
     rule = Speculation(session, drafting) if options.exact else Diffusion(session)
     prefill(session)
-    while rows := _live(session.rows):
+    while rows := session.live_rows():
         rule.round(rows)
         yield

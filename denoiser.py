@@ -53,6 +53,15 @@ def next_cue(text: str) -> Cue:
     return Cue(ord(text[-1]), ord(text[-2]) if len(text) > 1 else MASK, token, match)
 
 
+def copy_cues(text: str, limit: int) -> list[Cue]:
+    """The next slot's cue, and those of the slots after it if its copy is taken: the more, the longer the match."""
+    cues = [next_cue(text)]
+    while len(cues) < min(limit, cues[0].match):
+        text += chr(cues[-1].copy)
+        cues.append(next_cue(text))
+    return cues
+
+
 def canvas_cues(text: str, canvas: Sequence[int]) -> list[Cue]:
     """The cues for every slot of a canvas after `text`. Copying carries on across open slots, as a guess."""
     cues = []
@@ -146,14 +155,22 @@ class Denoiser(nn.Module):
         except (TypeError, KeyError) as error:
             raise OSError(f"config.json's denoiser does not fit the backbone ({error}). Restore it.") from error
         weights.check_shapes({name: tuple(value.shape) for name, value in denoiser.state_dict().items()})
-        denoiser.load_state_dict(weights.tensors)
+        denoiser.load_state_dict(weights.tensors, assign=True)  # in the dtype that they are stored in
         if denoiser.vocabulary.min() < 0 or denoiser.vocabulary.max() >= base_config.vocab_size:
             raise OSError(f"{WEIGHTS_NAME}'s vocabulary has ids that the backbone lacks. Download it again.")
         return denoiser
 
     def bind(self, backbone: Backbone, ops: Ops | None = None) -> "Denoiser":
         """A view that can run: with the backbone's embeddings, and, given `ops`, with packed copies of the matrices."""
-        bound = self if ops is None else copy.deepcopy(self).to(ops.device, ops.dtype)
+        bound = self
+        if ops:
+            bound = copy.deepcopy(self)
+            for module in bound.modules():
+                if isinstance(module, Projection):
+                    packed = ops.projection([module.weight.to(ops.device, ops.dtype)], None, module.norm, module.gated)
+                    module.forward = packed  # type: ignore[method-assign, assignment]
+                    del module.weight
+            bound.to(ops.device, ops.dtype)
         rows = backbone.head_rows(bound.vocabulary).to(bound.gain)
         bound.embed = lambda ids: backbone.embed(ids, bound.mask_embedding)
         bound.readout = ops.projection([rows]) if ops else lambda x: F.linear(x, rows)
@@ -161,12 +178,6 @@ class Denoiser(nn.Module):
         # Token id -> class. The last entry serves MASK, so that "no copy" is like any other token.
         bound.classes = torch.full((backbone.config.vocab_size + 1,), self.other, device=rows.device)
         bound.classes[bound.vocabulary] = torch.arange(len(rows), device=rows.device)
-        if ops:
-            for module in bound.modules():
-                if isinstance(module, Projection):
-                    packed = ops.projection([module.weight], norm=module.norm, gated=module.gated)
-                    module.forward = packed  # type: ignore[method-assign, assignment]
-                    del module.weight
         return bound
 
     @property

@@ -25,8 +25,8 @@ class Costs:
         if not engine.path.reuses_prefix or backbone.dispatched:
             row = 0.01
         if engine.denoiser is None:
-            return cls(row, denoise=1.0, head=0.1)
-        return cls(row, denoise=0.05, head=0.025)
+            return cls(row, denoise=1.0, head=0.0)
+        return cls(row, denoise=0.09, head=0.045)
 
     def full_pass(self, tokens: int) -> float:
         return 1 + self.row * (tokens - 1)

@@ -35,6 +35,10 @@ class Row:
             self._extend([], self.guide.start(self.room))
 
     @property
+    def live(self) -> bool:
+        return not self.finish and not (self.guide and self.guide.paused)
+
+    @property
     def room(self) -> int:
         return self.options.max_new_tokens - len(self.tokens)
 
@@ -46,6 +50,7 @@ class Row:
         other = copy(self)
         other.sampler, other.guide = sampler, self.guide.copy() if self.guide else None
         other.tokens, other.fixed, other.logprobs = list(self.tokens), set(self.fixed), list(self.logprobs)
+        other.canvas, other.guesses = [], []
         return other
 
     def accept(self, token: int) -> list[int]:

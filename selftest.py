@@ -65,7 +65,8 @@ class SelfTestReport:
 
 
 def tolerance(dtype: torch.dtype) -> float:
-    return max(6 * torch.finfo(dtype).eps, 2e-4)
+    """In 16 bits this is mostly the reference's own rounding, since on a CPU the tuned path computes in fp32."""
+    return max(8 * torch.finfo(dtype).eps, 2e-4)
 
 
 class SelfTest:

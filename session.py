@@ -51,6 +51,9 @@ class Session:
         """A session for new rows that start from copies of their parents' prefixes."""
         return Session(self.engine, rows, self.counts, self.prefix.fork([self.index[row] for row in parents]))
 
+    def live_rows(self) -> list[Row]:
+        return [row for row in self.rows if row.live]
+
     def held(self, row: Row) -> list[int]:
         return self.prefix.ids[self.index[row]]
 

@@ -35,10 +35,20 @@ if hasattr(transformers, "Lfm3Config"):
 def tiny_backbone(kind, seed=0, **changes):
     """Random weights that are exact in bf16, as released ones are, so that the packed kernels run."""
     settings = {
-        "vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 4,
-        "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 2048,
-        "pad_token_id": PAD, "bos_token_id": 1, "eos_token_id": EOS, "initializer_range": 0.16,
-        "tie_word_embeddings": True, **ARCHITECTURES.get(kind, {}), **changes,
+        "vocab_size": VOCABULARY,
+        "hidden_size": 32,
+        "intermediate_size": 40,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 2048,
+        "pad_token_id": PAD,
+        "bos_token_id": 1,
+        "eos_token_id": EOS,
+        "initializer_range": 0.16,
+        "tie_word_embeddings": True,
+        **ARCHITECTURES.get(kind, {}),
+        **changes,
     }
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings)).eval()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from diffusion_lfm import runtime, session
-from diffusion_lfm.speculation import Draft, Speculation
+from diffusion_lfm.drafting import Draft
 from helpers import EOS, PROMPT, VOCABULARY, Collector, backbone_tokens, batch, load, new_tokens, rows_of, run
 from hypothesis import given
 from hypothesis import strategies as st
@@ -45,13 +45,13 @@ def test_all_paths_agree(every_model, method, monkeypatch):
 def test_a_draft_rejected_at_any_index(every_model, monkeypatch, wrong_at):
     expected = backbone_tokens(every_model, suppress_tokens=[EOS])
 
-    def draft(self, rows, floor):
+    def scripted(session, rows, floor):
         (row,) = rows
         tokens = expected[len(row.tokens) : -1][:5]
         tokens = [(token + 1) % VOCABULARY if i == wrong_at else token for i, token in enumerate(tokens)]
-        self.drafts[row] = Draft(row, torch.empty(0), "", None, VOCABULARY, tokens)
+        return {row: Draft(row, 5, floor, VOCABULARY, tokens=tokens)}
 
-    monkeypatch.setattr(Speculation, "draft", draft)
+    monkeypatch.setattr("diffusion_lfm.speculation.make_drafts", scripted)
     monkeypatch.setattr("diffusion_lfm.pacing.Pacer.should_draft", lambda self, rows: True)
     output = run(every_model, method="speculative", suppress_tokens=[EOS])
     assert output.sequences[0, len(PROMPT) :].tolist() == expected

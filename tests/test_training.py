@@ -94,7 +94,7 @@ def test_training_and_inference_give_the_same_logits(every_model, tmp_path, comp
     canvases = [Canvas(8, [ids[9], MASK, MASK], False), Canvas(15, [ids[16], MASK, ids[18], MASK, MASK], False)]
     traces = Traces(tmp_path)
     traces.record(engine.path, [example], engine.denoiser.shape.layers)
-    objective = Objective(load(every_model.name_or_path).denoiser, engine.path.backbone)
+    objective = Objective(load(every_model.name_or_path).denoiser.float(), engine.path.backbone)
     trained = objective.logits(collate([(example, canvases)], traces, objective.denoiser))
 
     inferred, options = [], every_model._prepare(torch.tensor([ids]), None, {})[1]

@@ -20,7 +20,7 @@ class Recipe:
     width: int | None = _option(None, "the width of its feed-forward blocks (default: 4/3 of the hidden size)", 1)
     draft_vocabulary: int = _option(4096, "how many of the commonest tokens it can draft, beside copies", 2)
     unshifted: bool = _option(False, "read slot i from row i, not from row i - 1")
-    block_size: int = _option(8, "the adapter's default block size", 1)
+    block_size: int = _option(12, "the adapter's default block size", 1)
     max_block_size: int = _option(32, "the longest partly masked block to train on", 2)
     steps: int = _option(2000, "optimiser steps", 1)
     batch_tokens: int = _option(2048, "canvas tokens in a step, over all processes", 16)

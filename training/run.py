@@ -103,7 +103,7 @@ def train(
     fingerprint = source.fingerprint()
     start = _saved_adapter(init_from, source, fingerprint) if init_from else None
     config = DiffusionLFMConfig(source.name, source.commit(), block_size=recipe.block_size, prefix_window=None)
-    config.steps = max(1, recipe.block_size // 2)
+    config.steps = max(1, recipe.block_size * 3 // 4)
     model = DiffusionLFMForCausalLM(config, source.model(**load_options), source=source)
     model.requires_grad_(False)
     shape = start[0].shape if start else plan_shape(Backbone(model.backbone), recipe)
@@ -125,7 +125,7 @@ def train(
     denoiser = start[0] if start else Denoiser(shape, backbone.config)
     if not start:
         initialise(denoiser, backbone, examples, recipe.seed)
-    trainer = Trainer(denoiser.to(backbone.device), backbone, examples, traces, recipe)
+    trainer = Trainer(denoiser.to(backbone.device, torch.float32), backbone, examples, traces, recipe)
     trainer.run(work / "checkpoint.safetensors", save_seconds)
 
     record = asdict(recipe) | {

@@ -1,0 +1,116 @@
+"""Drafts for the exact methods: one denoising pass, then the head from left to right while it stays confident."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from .denoiser import TARGET_TEMPERATURE, Denoiser, as_text, copy_cues
+from .prefix import MASK
+from .rows import Row
+from .sampling import argmax
+from .session import Session
+from .structure import Guide
+
+DENOISED = 5
+"""Open slots on an adapter's canvas. A draft only gets further by copying, which the last slot's state can judge."""
+
+NEXT_CHANCE = 0.5
+"""The next slot's confidence, typically. A draft that this could not extend ends without asking the head."""
+
+
+@dataclass(eq=False)
+class Draft:
+    """A row's guess at what follows its settled tokens. It grows until `chance` would fall under `floor`."""
+
+    row: Row
+    limit: int
+    floor: float
+    vocab_size: int
+    text: str = ""  # the row and the draft so far, for cues
+    guide: Guide | None = None
+    tokens: list[int] = field(default_factory=list)
+    growing: bool = True
+    chance: float = 1.0  # that all of it holds
+    expected: float = 0.0  # tokens
+    steps: int = 0  # of the head
+
+    def __post_init__(self) -> None:
+        self.text = as_text(self.row.context())
+        self.guide = self.row.guide.copy() if self.row.guide else None
+
+    def extend(self, logits: Tensor, ids: Tensor | None = None) -> list[int]:
+        """Add the best token if it is likely enough, and what it forces. Returns what was added.
+
+        logits: [classes], used up. `ids` names the token of each class but the last; without it, a class is a token.
+        """
+        row, sampler = self.row, self.row.sampler
+        named, select = (logits, slice(None)) if ids is None else (logits[:-1], ids)
+        if sampler.temperature:  # the same noise as the check will use
+            logits *= (1.0 if ids is None else TARGET_TEMPERATURE) / max(sampler.temperature, 1e-3)
+            named += sampler.noise(len(row.tokens) + len(self.tokens), self.vocab_size, logits.device)[select]
+        if self.guide and (forbidden := self.guide.forbidden()) is not None:
+            named.masked_fill_(forbidden.to(logits.device)[select], -math.inf)
+        best = argmax(named)
+        token = best if ids is None else int(ids[best])
+        self.chance *= float(logits.softmax(dim=-1)[best])
+        added = []
+        if self.chance > self.floor and token not in row.repeats([*self.tokens, MASK], len(self.tokens)):
+            picked, forced = self.guide.advance(token, None) if self.guide else ([token], [])
+            # The check gives the token after the draft for free, so an ending needs no place in it.
+            if not (self.guide.done if self.guide else token in row.options.eos_token_id):
+                added = (picked + forced)[: self.limit - len(self.tokens)]
+        self.tokens += added
+        self.text += as_text(added)
+        self.expected += self.chance * len(added)
+        self.growing = bool(added) and len(self.tokens) < self.limit and self.chance * NEXT_CHANCE >= self.floor
+        return added
+
+
+def make_drafts(session: Session, rows: list[Row], floor: float) -> dict[Row, Draft]:
+    denoiser, vocab_size = session.engine.denoiser, session.backbone.config.vocab_size
+    contexts = {row: row.context() for row in rows}
+    # An adapter's canvas starts with the settled tokens that the backbone has yet to read.
+    leads = {row: contexts[row][len(session.held(row)) :] if denoiser else [] for row in rows}
+    drafts = {
+        row: Draft(row, min(row.options.block_size, row.room - 1), floor, vocab_size)
+        for row in rows
+        if row.room > 1 and (leads[row] or not denoiser)
+    }
+    if not drafts:
+        return {}
+    canvases = {
+        row: leads[row] + [MASK] * (min(draft.limit, DENOISED) if denoiser else draft.limit)
+        for row, draft in drafts.items()
+    }
+    denoised = session.denoise({row: contexts[row] for row in drafts}, canvases)
+    states = {draft: own[len(leads[row]) :] for (row, draft), own in zip(drafts.items(), denoised, strict=True)}
+    if denoiser:
+        while growing := {draft: own for draft, own in states.items() if draft.growing}:
+            _step(denoiser, growing)
+    else:
+        for draft, logits in zip(states, session.logits(list(states.values())), strict=True):
+            while draft.growing:
+                draft.extend(logits[len(draft.tokens)])
+    return drafts
+
+
+def _step(denoiser: Denoiser, states: dict[Draft, Tensor]) -> None:
+    """Run the head once. Its weights cost more to read than to use, so it also looks ahead along a likely copy."""
+    plans = {draft: copy_cues(draft.text, draft.limit - len(draft.tokens)) for draft in states}
+    slots = torch.stack(
+        [
+            own[min(len(draft.tokens) + i, len(own) - 1)]
+            for draft, own in states.items()
+            for i in range(len(plans[draft]))
+        ]
+    )
+    cues = torch.tensor([cue for plan in plans.values() for cue in plan], device=slots.device)
+    logits, ids, first = denoiser.logits(slots, cues), denoiser.tokens(cues), 0
+    for draft, plan in plans.items():
+        draft.steps += 1
+        for at, cue in enumerate(plan, first):
+            if draft.extend(logits[at], ids[at]) != [cue.copy] or not draft.growing:
+                break
+        first += len(plan)
