@@ -92,7 +92,7 @@ def _compile(schema: dict[str, Any]) -> tuple[str, str]:
     matcher = llguidance().LLMatcher
     grammar = matcher.grammar_from_json_schema(json.dumps(schema), overrides=_STYLE)
     failed, messages = matcher.validate_grammar_with_warnings(grammar)
-    return grammar, messages[0].splitlines()[0] if failed else ""
+    return grammar, messages[0].splitlines()[0].split(". Enable ")[0] if failed else ""
 
 
 def _blame(schema: dict[str, Any], complaint: str) -> str:
