@@ -87,7 +87,8 @@ class DiffusionGenerationMixin:
         if not options.return_dict_in_generate:
             if guide and any(row.finish != "stop" for row in rows):
                 warnings.warn(
-                    "The structured result was cut short and is incomplete. Raise max_new_tokens or max_time.",
+                    "The structured result was cut short, or is invalid: return_dict_in_generate=True gives the "
+                    "finish_reasons. Raise max_new_tokens or max_time.",
                     stacklevel=2,
                 )
             return sequences

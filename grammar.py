@@ -12,10 +12,12 @@ from torch import Tensor
 from .extras import require
 
 QUOTE, BACKSLASH, COLON = b'"\\:'
-# The order in which a closing tries bytes: between JSON's values, and inside a string or a regex.
+# The order in which a closing tries bytes: inside a string or a regex, and then outside JSON's strings.
 _REST = bytes(byte for byte in range(256) if not 32 < byte < 127)
 _TEXT = b"0a1A.@-_:/bcdefghijklmnopqrstuvwxyz23456789BCDEFGHIJKLMNOPQRSTUVWXYZ!#$%&'()*+,;<=>?[]^`{|}~\"\\" + _REST
-_BETWEEN = b'}],: 0123456789"[{ntf.-' + _TEXT
+_PUNCTUATION = b"}],: "
+_DIGITS = b"0123456789"
+_VALUES = b'"ntf.-[{' + _TEXT  # containers last, or a recursive schema would never end
 MAX_CHOICES = 1024
 
 _vocabularies: WeakKeyDictionary[Any, dict[Any, "Vocabulary"]] = WeakKeyDictionary()
@@ -50,10 +52,11 @@ class JsonScanner:
 
     def __init__(self) -> None:
         self.in_string = self.escaped = False
-        self.string = b""
+        self.text = self.string = b""
         self.keys: frozenset[bytes] = frozenset()
 
     def feed(self, text: bytes) -> None:
+        self.text += text
         for byte in text:
             if byte == QUOTE and not self.escaped:
                 self.in_string = not self.in_string
@@ -117,6 +120,19 @@ class Grammar:
         self.closing = self._find_closing()
         return forced
 
+    def fit_closing(self, room: int) -> bool:
+        """Whether the reserve fits in `room` tokens, if need be after trying it from other first tokens."""
+        if self.closing is not None and len(self.closing) <= room:
+            return True
+        allowed = [] if self.exhausted else (~self.forbidden()).nonzero().flatten().tolist()
+        for token in sorted(allowed, key=lambda token: -len(self.vocabulary.tokens.decode_bytes([token])))[:256]:
+            trial = self.copy()
+            taken = [token, *trial._consume([token])]
+            if (rest := trial._find_closing()) is not None and len(taken + rest) <= room:
+                self.closing = taken + rest
+                return True
+        return False
+
     def advance(self, token: int, room: int | None) -> tuple[list[int], list[int]]:
         """Take an allowed token, unless a valid end would then not fit in `room` tokens. Returns (picked, forced)."""
         scanner, reserve = copy.copy(self.scanner), self.closing
@@ -175,8 +191,11 @@ class Grammar:
             return next((bytes([byte]) for byte in order if byte in single and fits(single[byte], *then)), b"")
 
         if scanner and not scanner.in_string:
-            used.clear()
-            return first(_BETWEEN)
+            if step := first(_PUNCTUATION):
+                used.clear()
+            else:  # digits take turns: a number above 0 can't be reached by zeros alone
+                used.update(step := first(bytes(sorted(_DIGITS, key=used.__getitem__)) + _VALUES))
+            return step
         if scanner and not scanner.escaped and first(b'"'):
             return b'"'
         # A pattern is unfinished. Prefer a byte that finishes it, then separators not tried yet: they end loops.

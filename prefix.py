@@ -74,6 +74,16 @@ class Span:
         first = self.batch * tail + self.offsets[row]
         return [first + i if i >= 0 else (row + 1) * tail + i for i in range(count - tail, count)]
 
+    def windows(self, size: int) -> Tensor:
+        """[tokens * size]: for each token, where a convolution's inputs hold the `size` that end with its own."""
+
+        def make() -> Tensor:
+            places = ((row, i) for row, count in enumerate(self.counts) for i in range(count))
+            own = enumerate(places, start=self.batch * (size - 1))
+            return self.ids.new_tensor([[*self.history(*place, size - 1), at] for at, place in own]).flatten()
+
+        return self.shared(("windows", size), make)
+
 
 @dataclass
 class Pass:

@@ -71,7 +71,8 @@ def save_repository(folder: Path, config: Any, generation: dict[str, Any], weigh
     for code in (entry, *map(Path, get_relative_import_files(entry))):
         write_bytes(folder / code.name, code.read_bytes())
     write_weights(folder / WEIGHTS_NAME, weights)
-    write_json(folder / "generation_config.json", generation)
+    # Greedy is the default anyway. Were it spelt out, `transformers serve` would ignore a request's temperature.
+    write_json(folder / "generation_config.json", {k: v for k, v in generation.items() if k != "do_sample" or v})
     tokenizer = ["tokenization_diffusion_lfm.DiffusionLFMTokenizer", None]
     write_json(folder / "tokenizer_config.json", {"auto_map": {"AutoTokenizer": tokenizer}})
     if not (folder / "README.md").exists():

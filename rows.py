@@ -68,7 +68,7 @@ class Row:
             self.tokens.append(token)
             # Under a guide, only its own last token ends the text: fixed text may hold an EOS id.
             if self.guide.done and i == len(tokens) - 1 if self.guide else token in self.options.eos_token_id:
-                self.finish = "stop"
+                self.finish = "stop" if not self.guide or self.guide.is_valid() else "invalid"
             elif self._completes_stop_string():
                 self.cut(len(self.tokens))
             elif not self.room:
@@ -86,7 +86,7 @@ class Row:
 
     def cut(self, length: int) -> None:
         """End here at the caller's wish. Unfinished structure must not pass as complete."""
-        if self.finish != "stop" or length < len(self.tokens):
+        if self.finish not in ("stop", "invalid") or length < len(self.tokens):
             self.finish = "length" if self.guide else "stop"
         del self.tokens[length:]
 

@@ -87,6 +87,29 @@ def validator(schema: dict[str, Any]) -> Any:
     return kind(schema, registry=require("referencing", "structured").Registry())
 
 
+def satisfies(text: bytes, schema: dict[str, Any]) -> bool:
+    """A second opinion on what the grammar let through."""
+    try:
+        return validator(schema).is_valid(json.loads(text))
+    except re.error:  # a pattern in llguidance's dialect that Python can't read: the grammar's word stands
+        return True
+    except ValueError:  # not JSON at all
+        return False
+
+
+def _tighten(part: dict[str, Any]) -> None:
+    """llguidance lets an exclusive bound itself through when the range is narrower than 1, so move it inward."""
+    bounds = [
+        next((part[name] for name in names if type(part.get(name)) in (int, float)), None)
+        for names in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum"))
+    ]
+    low, high = bounds
+    if low is not None and high is not None and 0 < high - low < 1 and part.get("type") != "integer":
+        for name, bound, inward in (("exclusiveMinimum", low, 1), ("exclusiveMaximum", high, -1)):
+            if part.get(name, False) is not False and bound == int(bound):
+                part[name] = round(bound + inward * (high - low) / 100, 12)
+
+
 def _compile(schema: dict[str, Any]) -> tuple[str, str]:
     """The grammar, and llguidance's complaint if it has one."""
     matcher = llguidance().LLMatcher
@@ -130,6 +153,15 @@ def _checked_grammar(text: str) -> str:
     except jsonschema.SchemaError as error:
         place = "/".join(["#", *map(str, error.absolute_path)])
         raise ValueError(f"json_schema is invalid at {place}: {error.message}.") from error
+    for where, part in subschemas(schema):
+        open_keys = part.get("additionalProperties") is not False or part.get("patternProperties")
+        required = part.get("required")
+        if open_keys and part.get("minProperties", 0) > max(1, len(required) if isinstance(required, list) else 0):
+            raise ValueError(
+                f"json_schema can't be enforced, because of 'minProperties' at {where}: a grammar can't keep "
+                "undeclared keys distinct. List the keys as required."
+            )
+        _tighten(part)
     grammar, complaint = _compile(schema)
     if complaint:
         culprit = _blame(copy.deepcopy(schema), complaint)

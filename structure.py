@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .grammar import Grammar, Vocabulary, llguidance
 from .options import Options, Slot
-from .schemas import compile_schema, read_schema, subschemas
+from .schemas import compile_schema, read_schema, satisfies, subschemas
 
 _tokenizer_lock = threading.Lock()  # split_special_tokens changes a fast tokenizer's state for a moment
 
@@ -53,6 +53,10 @@ class Guide(ABC):
     def steered(self) -> bool:
         """The token budget, not the model, ended the text or one of its slots."""
 
+    def is_valid(self) -> bool:
+        """Whether the finished text is what was asked for."""
+        return True
+
     def slot_room(self) -> int:
         """How many more tokens this section may have."""
         return sys.maxsize
@@ -89,6 +93,9 @@ class SchemaGuide(Guide):
         other = copy.copy(self)
         other.grammar = self.grammar.copy()
         return other
+
+    def is_valid(self) -> bool:
+        return self.grammar.scanner is not None and satisfies(self.grammar.scanner.text, self.schema)
 
     def names(self) -> set[str]:
         return {name for _, part in subschemas(self.schema) for name in part.get("properties", ())}
@@ -157,7 +164,7 @@ class ScaffoldGuide(Guide):
                 opening = grammar.start()
             except ValueError as error:
                 raise ValueError(f"The scaffold's regex {slot.regex!r} is not usable. {error}") from error
-            if grammar.closing is None or len(opening) + len(grammar.closing) > slot.max_tokens:
+            if not grammar.fit_closing(slot.max_tokens - len(opening)):
                 raise ValueError(
                     f"No match for the scaffold's regex {slot.regex!r} was found within max_tokens={slot.max_tokens}. "
                     "Raise max_tokens, or simplify the regex."

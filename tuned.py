@@ -78,17 +78,7 @@ class _Convolution:
         before, after, value = self.into(x).chunk(3, dim=1)
         tail = prefix.tail(self.index, size - 1, x)
         inputs = conv_inputs[self.index] = torch.cat([tail.flatten(0, 1), before * value])
-
-        def windows() -> Tensor:  # [tokens * size]: for each token, the inputs that end with its own
-            rows = enumerate(span.counts)
-            at = [
-                [*span.history(r, i, size - 1), *span.history(r, i + 1, size - 1)[-1:]]
-                for r, n in rows
-                for i in range(n)
-            ]
-            return torch.tensor(at, device=x.device).flatten()
-
-        seen = inputs.index_select(0, span.shared("windows", windows)).view(-1, *self.kernel.shape)
+        seen = inputs.index_select(0, span.windows(size)).view(-1, *self.kernel.shape)
         mixed = seen.mul_(self.kernel).sum(1)
         if self.bias is not None:
             mixed += self.bias

@@ -1,6 +1,5 @@
 """What is measured about an answer, beside its time."""
 
-import json
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ import torch
 from ..common.chat import eos_ids
 from ..prefix import Prefix, Span
 from ..repetition import is_healthy
-from ..schemas import validator
+from ..schemas import satisfies
 from .contenders import Case, Result
 
 
@@ -30,10 +29,7 @@ class Judge:
 
     def _valid(self, answer: list[int], schema: dict[str, Any]) -> bool:
         text = self.model.default_tokenizer().decode(answer[:-1], clean_up_tokenization_spaces=False)
-        try:
-            return validator(schema).is_valid(json.loads(text))
-        except ValueError:  # not JSON at all
-            return False
+        return satisfies(text.encode(), schema)
 
     def __call__(self, case: Case, result: Result, baseline: Result) -> dict[str, Any]:
         """Counts over the case's answers, so that they add up over cases."""

@@ -98,7 +98,7 @@ def generate(args: Namespace) -> int:
         raise ValueError("The prompt is empty. Give some text.")
     _, output = _reply(*_load(args), _opening(args) + user(text), args, **options)
     if args.json_schema and output.finish_reasons != ["stop"]:
-        raise RuntimeError("The JSON was cut short and is incomplete. Raise --max-new-tokens.")
+        raise RuntimeError("The JSON was cut short, or is invalid. Raise --max-new-tokens.")
     return 0
 
 

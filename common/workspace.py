@@ -42,6 +42,8 @@ def check_owner(output: Path, folder: Path, settings: dict[str, Any]) -> bool:
         return False
     saved = json.loads(marker.read_bytes())
     check_format(saved["format_version"], str(marker))
+    if not any(file.name not in (MARKER, ".gitignore") for file in folder.iterdir()):
+        return False  # it stopped before any work, perhaps for a mistake that has now been mended
     for name, value in json.loads(json.dumps(settings)).items():
         if saved["settings"].get(name, value) != value:
             raise ValueError(

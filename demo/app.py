@@ -51,7 +51,9 @@ def watch(model: Any, tokenizer: Any, title: str, prompt: str, **options: Any) -
     frames: SimpleQueue[Frame | None] = SimpleQueue()
     recorder = Recorder(frames.put)
     with ThreadPoolExecutor(1) as pool:
-        call = pool.submit(model.generate, **inputs, streamer=recorder, return_dict_in_generate=True, **options)
+        call = pool.submit(
+            model.generate, **inputs, tokenizer=tokenizer, streamer=recorder, return_dict_in_generate=True, **options
+        )
         call.add_done_callback(lambda _: frames.put(None))
         while (frame := frames.get()) is not None:
             if frames.empty():
@@ -71,7 +73,7 @@ def build(model: Any, tokenizer: Any, compiled: bool = False) -> Any:
     def compare(prompt: str, method: str, length: int, schema: str | None = None) -> Iterator[tuple[Any, str]]:
         if not prompt.strip():
             raise gr.Error("The prompt is empty. Write one.", print_exception=False)
-        options = {"max_new_tokens": int(length), "json_schema": schema, "tokenizer": tokenizer, "compile": compiled}
+        options = {"max_new_tokens": int(length), "json_schema": schema, "compile": compiled}
         # One after the other: at once, each would slow the other.
         for left in watch(model, tokenizer, f"Diffusion: {method}", prompt, method=method, **options):
             yield left, ""

@@ -116,11 +116,12 @@ def test_the_demo_as_a_space_in_a_browser(adapter_folder, port, tmp_path):
         page.route(lambda url: not url.startswith(address), lambda route: route.abort())
         page.goto(address)
         page.get_by_role("button", name="Generate").click()
-        playwright.expect(page.get_by_text("tokens per pass")).to_have_count(2, timeout=90_000)
-        assert page.locator('span[title="pass 2"]').count() >= 2
+        playwright.expect(page.get_by_text("tokens per pass")).to_have_count(2, timeout=60_000)
+        colours = page.locator('span[title^="pass"]').evaluate_all("spans => spans.map(span => span.style.background)")
+        assert len(set(colours)) > 1
         page.get_by_role("tab", name="JSON schema").click()
         page.get_by_role("textbox", name="Schema").fill(json.dumps({"const": markup}))
         page.get_by_role("button", name="Generate").click()
-        playwright.expect(page.get_by_text(markup)).to_have_count(2, timeout=90_000)
+        playwright.expect(page.get_by_text(markup)).to_have_count(2, timeout=60_000)
         assert not page.locator("img[src=x]").count()
         assert page.request.get(f"{address}config").json()["analytics_enabled"] is False

@@ -16,6 +16,7 @@ leaves = st.sampled_from(
         *({"type": kind} for kind in ("string", "integer", "number", "boolean", "null", "object", "array")),
         {},
         POINT,
+        {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1},
         {"enum": ["red", 'qu"ote', 7]},
         {"type": "integer", "minimum": 250, "maximum": 260},
         {"type": "string", "minLength": 3, "maxLength": 5},
@@ -113,6 +114,7 @@ def nested(depth):
         (record({"x": {"$ref": "#/$defs/missing"}}), "'$ref' at #/properties/x"),
         (record({"x": {"$ref": "https://example.invalid/s.json"}}), "at #/properties/x, which is never fetched"),
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
+        (record({"x": {"type": "object", "minProperties": 2}}), "'minProperties' at #/properties/x"),
         (nested(200), "nested more than 64"),
         ({"description": "x" * 2**20}, "over the limit"),
     ],
@@ -187,3 +189,36 @@ def test_fixed_tokens_are_exempt_from_bans(model, method, tok):
 def test_a_regex_that_cannot_fit_is_refused(lfm):
     with pytest.raises(ValueError, match="Raise max_tokens"):
         run(lfm, scaffold=[{"max_tokens": 2, "regex": "[xz]{30}"}])
+
+
+def test_a_regex_fits_by_its_shortest_branch(model, method):
+    scaffold = [{"name": "word", "max_tokens": 1, "regex": "0qzqzqz|z"}]
+    assert run(model, scaffold=scaffold, **method).slots == [{"word": "z"}]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        record({"next": {"anyOf": [{"$ref": "#"}, {"type": "null"}]}}),
+        {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 0.001},
+        *({"type": "string", "format": name} for name in ("email", "date-time", "uuid", "uri", "ipv4")),
+    ],
+    ids=str,
+)
+def test_a_closing_is_found_where_a_greedy_one_would_loop(lfm, tok, schema):
+    for seed in range(4):
+        output = run(
+            lfm,
+            json_schema=record({"a": schema}) if "format" in schema else schema,
+            temperature=2.0,
+            seed=seed,
+            max_new_tokens=50,
+        )
+        assert output.finish_reasons == ["stop"]
+        value = json.loads(tok.decode(output.sequences[0, len(PROMPT) : -1]))
+        jsonschema.validate(value["a"] if "format" in schema else value, schema)
+
+
+def test_what_the_grammar_lets_through_wrongly_is_not_complete(lfm, monkeypatch):
+    monkeypatch.setattr("diffusion_lfm.structure.compile_schema", lambda schema: schemas.compile_schema({"const": 1}))
+    assert run(lfm, json_schema={"const": 2}).finish_reasons == ["invalid"]

@@ -195,3 +195,12 @@ def test_two_processes_train_equal_replicas(base, unbroken, tmp_path, launch):
     assert json.loads(load(tmp_path).metadata["recipe"])["processes"] == 2
     for file in unbroken.glob("work/*/*.json"):
         assert (tmp_path / file.relative_to(unbroken)).read_bytes() == file.read_bytes()
+
+
+def test_a_mended_mistake_does_not_need_another_folder(base, tmp_path, capsys):
+    file = tmp_path / "prompts.txt"
+    file.write_text("Hi\n" + "long " * 3000)
+    arguments = command(base, tmp_path / "out", *SHORT, "--write-prompts", 0, "--prompts", file)
+    assert main(arguments) == 1 and "line 2" in capsys.readouterr().err
+    file.write_text("Hi")
+    assert main(arguments) == 0

@@ -145,6 +145,6 @@ def train(
         tensors = {k: v.bfloat16() if v.is_floating_point() else v for k, v in denoiser.state_dict().items()}
         config.denoiser = asdict(shape)
         weights = Weights(tensors, {"base_fingerprint": fingerprint, "recipe": json.dumps(record)})
-        save_repository(output, config, {"do_sample": False, "max_new_tokens": DEFAULT_NEW_TOKENS}, weights)
+        save_repository(output, config, {"max_new_tokens": DEFAULT_NEW_TOKENS}, weights)
     processes().wait_for_everyone()
     return record
