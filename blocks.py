@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from .denoiser import TARGET_TEMPERATURE, as_text, canvas_cues
+from .denoiser import as_text, canvas_cues
 from .prefix import MASK
 from .rows import Row
 from .sampling import check_finite, confidence
@@ -118,7 +118,7 @@ class Diffusion:
         if rows:
             states = self.session.read({row: row.context() for row in rows})
             for row, logits in zip(rows, self.session.logits(states), strict=True):
-                token = self._pick(row, row.shape(logits, row.canvas, [0])[0], from_backbone=True)
+                token = self._pick(row, row.shape(logits, row.canvas, [0])[0])
                 row.score(logits[0], token)
                 self.blocks[row].commit(0, token, math.inf)
             self.session.keep()
@@ -142,11 +142,9 @@ class Diffusion:
         logits = denoiser.spread(check_finite(denoiser.logits(torch.cat(states), cues)), cues)
         return logits.split([len(slots) for slots in opened])
 
-    def _pick(self, row: Row, shaped: Tensor, from_backbone: bool = False) -> int:
+    def _pick(self, row: Row, shaped: Tensor) -> int:
         """Each pick has noise of its own: a slot that is tried again must not keep its luck."""
         self.draws[row] += 1
-        if row.sampler.temperature and self.session.engine.denoiser and not from_backbone:
-            shaped = shaped * TARGET_TEMPERATURE  # back to the backbone's scale
         return row.sampler.pick(shaped, self.draws[row])
 
     def _commit_best(self, block: Block, logits: Tensor, base: int, owes_one: bool) -> None:

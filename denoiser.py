@@ -26,6 +26,8 @@ Attend = Callable[[Tensor, Attention], Tensor]
 MATCH_LENGTHS = (1, 2, 3, 4, 6, 10, 16)
 TARGET_TEMPERATURE = 0.5
 """The denoiser learns the backbone's distribution at this temperature, between greedy and sampled decoding."""
+UNCHECKED_SCALE = 0.7
+"""Softens the logits where no check follows. As trained they are too sure, above all on unfamiliar text."""
 
 
 class Cue(NamedTuple):
@@ -224,7 +226,7 @@ class Denoiser(nn.Module):
 
     def spread(self, logits: Tensor, cues: Tensor) -> Tensor:
         """[n, classes] -> [n, the backbone's vocabulary], with the last class shared evenly by its tokens."""
-        size = len(self.classes) - 1
+        size, logits = len(self.classes) - 1, logits * UNCHECKED_SCALE
         rest = logits[:, -1:] - math.log(max(size - len(self.vocabulary), 1))
         full = rest.repeat(1, size).index_copy_(1, self.vocabulary, logits[:, :-2])
         copied = cues[:, 2:3].clamp_min(0)

@@ -13,10 +13,10 @@ from .sampling import argmax
 from .session import Session
 from .structure import Guide
 
-DENOISED = 5
-"""Open slots on an adapter's canvas. A draft only gets further by copying, which the last slot's state can judge."""
+DENOISED = 3
+"""Open slots on an adapter's canvas. Further on, the cues decide, and the last slot's state serves as well as their own."""
 
-NEXT_CHANCE = 0.5
+NEXT_CHANCE = 0.6
 """The next slot's confidence, typically. A draft that this could not extend ends without asking the head."""
 
 

@@ -26,7 +26,7 @@ class Costs:
             row = 0.01
         if engine.denoiser is None:
             return cls(row, denoise=1.0, head=0.0)
-        return cls(row, denoise=0.09, head=0.045)
+        return cls(row, denoise=0.07, head=0.045)
 
     def full_pass(self, tokens: int) -> float:
         return 1 + self.row * (tokens - 1)
