@@ -26,7 +26,7 @@ Attend = Callable[[Tensor, Attention], Tensor]
 MATCH_LENGTHS = (1, 2, 3, 4, 6, 10, 16)
 TARGET_TEMPERATURE = 0.5
 """The denoiser learns the backbone's distribution at this temperature, between greedy and sampled decoding."""
-UNCHECKED_SCALE = 0.7
+UNCHECKED_SCALE = 0.75
 """Softens the logits where no check follows. As trained they are too sure, above all on unfamiliar text."""
 
 

@@ -14,7 +14,7 @@ from .session import Session
 from .structure import Guide
 
 DENOISED = 3
-"""Open slots on an adapter's canvas. Further on, the cues decide, and the last slot's state serves as well as their own."""
+"""Open slots on an adapter's canvas. Further on the cues decide, and the last slot's state serves as well."""
 
 NEXT_CHANCE = 0.6
 """The next slot's confidence, typically. A draft that this could not extend ends without asking the head."""

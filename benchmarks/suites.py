@@ -19,8 +19,8 @@ SUITES = {
     "batch": ["transformers", "autoregressive", "speculative", "speculative,compile=true"],
     "sampling": [f"autoregressive,{_SAMPLED}", f"speculative,{_SAMPLED}", f"speculative,{_SAMPLED},best_of=4"],
     "quality": [
-        *("autoregressive", "speculative", "threshold,threshold=0.9", "threshold,threshold=0.7"),
-        *("threshold,threshold=0.9,block_size=32", "steps,steps=6,block_size=8", "steps,steps=4,block_size=8"),
+        *("autoregressive", "threshold,threshold=0.9", "threshold,threshold=0.6"),
+        *("steps,steps=9,block_size=12", "steps,steps=16,block_size=32"),
     ],
     "schemas": ["transformers", "autoregressive", "speculative"],
     "rollouts": ["speculative", "rollouts,n=4,temperature=0.5,seed=0"],

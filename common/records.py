@@ -54,7 +54,7 @@ class Record:
 def decode_text(data: bytes, name: str) -> str:
     """UTF-8, -16 or -32, with or without a byte order mark. Line ends become \\n."""
     encoding = next((encoding for mark, encoding in _BOMS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data[:64]:
+    if encoding == "utf-8" and 4 * data[:64].count(0) > len(data[:64]):
         encoding = "utf-16-le" if data[1:64:2].count(0) >= data[:64:2].count(0) else "utf-16-be"
     try:
         text = data.decode(encoding)
@@ -152,7 +152,7 @@ def _csv_items(text: str, path: Path) -> Iterator[tuple[int, Any]]:
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells) and [cell.strip().lower() for cell in cells] != names:
-                if any(cell.strip() for cell in cells[len(names) :]):
+                if any(cell.strip() for cell in cells[len(names) :]) or any(names[len(cells) :]):
                     raise ValueError(
                         f"{len(cells)} cells under {len(names)} columns; quote a cell that holds {delimiter!r}"
                     )

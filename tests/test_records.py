@@ -93,6 +93,7 @@ def test_any_text_survives(tmp_path, texts):
         ("a.json", '[\n{"prompt": "a"},\n7]', "line 3: a record must be"),
         ("a.json", '[{"prompt": "a"},', "not closed"),
         ("a.csv", 'prompt,response\n"a\nb",c\nd,e,f', "line 4: 3 cells under 2 columns"),
+        ("a.csv", "prompt,response\na,b\ncut sho", "line 3: 1 cells under 2 columns"),
         ("a.csv", "prompt\nOne, two", "line 2: 2 cells"),
         ("a.csv", 'prompt,response\n"a,b\nc,d', "line 2: unexpected end"),
         ("a.csv", "prompt,response\n,b", "line 2: it has no prompt"),
