@@ -21,6 +21,12 @@ _NEUTRAL: dict[str, Any] = {
     "length_penalty": 1.0,
     "typical_p": 1.0,
     "min_p": 0.0,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
+    "diversity_penalty": 0.0,
+    "encoder_repetition_penalty": 1.0,
+    "encoder_no_repeat_ngram_size": 0,
+    "remove_invalid_values": False,
     "min_length": 0,
     "early_stopping": False,
     "output_scores": False,
@@ -29,7 +35,12 @@ _NEUTRAL: dict[str, Any] = {
     "output_hidden_states": False,
     "synced_gpus": False,
 }
-_METADATA = ("transformers_version", "_from_model_config", "_commit_hash", "bos_token_id", "token_type_ids")
+# What older pipelines fill in, and other arguments that ask nothing of a decoder with no assistant model.
+_IGNORED = (
+    *("transformers_version", "_from_model_config", "_commit_hash", "bos_token_id", "token_type_ids"),
+    *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
+    *("assistant_lookbehind", "target_lookbehind"),
+)
 _ONLY_FOR = {
     "steps": ("steps",),
     "threshold": ("threshold",),
@@ -227,7 +238,7 @@ def _merge(sources: Iterable[Mapping[str, Any]], vocab_size: int) -> dict[str, A
                     raise ValueError(
                         f"{name}={value!r} is not supported. Leave it out, or use model.backbone.generate."
                     )
-            elif name not in _METADATA:
+            elif name not in _IGNORED:
                 close = difflib.get_close_matches(name, _NAMES, n=1)
                 cure = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(sorted(_NAMES))}."
                 raise ValueError(f"{name!r} is not an option of generate(). {cure}")

@@ -174,6 +174,7 @@ def test_a_slot_is_denoised_in_parallel_and_sees_the_text_after_it(shared_model)
             shared_model("merged"),
             scaffold=["A:", {"name": "a", "max_tokens": 12}, after],
             steps=2,
+            suppress_tokens=[EOS],
             max_new_tokens=None,
         )
 
