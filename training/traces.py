@@ -1,5 +1,6 @@
 """What the backbone computes on an example, kept on disk, so that training steps never run the backbone."""
 
+from os.path import commonprefix
 from pathlib import Path
 
 import torch
@@ -18,19 +19,23 @@ from .corpus import Example
 TOP = 16  # of the backbone's distribution, which is nearly all of it at the target temperature
 
 
-@torch.inference_mode()
-def trace(path: BackbonePath, example: Example, layers: list[int]) -> dict[str, Tensor]:
-    """keys, values: [layers, kv_heads, length, head_dim]. taps, top_ids, top_logprobs: from `example.start` on."""
-    ids, states = example.ids, []
-    prefix = Prefix(1, len(ids))
-    for at in range(0, len(ids), CHUNK):
+def _read(path: BackbonePath, prefix: Prefix, ids: list[int]) -> list[Tensor]:
+    """Bring `prefix` up to `ids`. Returns the states of what it lacked, in pieces."""
+    states = []
+    for at in range(prefix.lengths[0], len(ids), CHUNK):
         chunk = ids[at : at + CHUNK]
         result = path.run(prefix, Span([chunk], [at], [len(chunk)], path.backbone.device))
         prefix.accept(result, [len(chunk)])
-        states.append(result.states[max(0, example.start - at) :])
-    taps = torch.cat(states)
+        states.append(result.states)
+    return states
+
+
+def trace(path: BackbonePath, opening: Prefix, example: Example, layers: list[int]) -> dict[str, Tensor]:
+    """keys, values: [layers, kv_heads, length, head_dim]. taps, top_ids, top_logprobs: from `example.start` on."""
+    ids, prefix = example.ids, opening.fork([0])
+    taps = torch.cat(_read(path, prefix, ids))[example.start - len(ids) :]
     tops = [check_finite(path.logits(part)).log_softmax(-1).topk(TOP) for part in taps[:, -1].split(CHUNK)]
-    keys, values = torch.stack([prefix.keys_values[layer][0].cpu() for layer in layers]).chunk(2, dim=1)
+    keys, values = torch.stack([prefix.keys_values[layer][0, :, : len(ids)].cpu() for layer in layers]).chunk(2, dim=1)
     halves = {"taps": unit(taps.float()), "keys": keys, "values": values}
     halves["top_logprobs"] = torch.cat([top.values for top in tops])
     found = {name: tensor.to("cpu", torch.float16).contiguous() for name, tensor in halves.items()}
@@ -46,11 +51,15 @@ class Traces:
     def _file(self, example: Example) -> Path:
         return self.folder / f"{example.key}.safetensors"
 
+    @torch.inference_mode()
     def record(self, path: BackbonePath, examples: list[Example], layers: list[int]) -> None:
         state = processes()
         missing = [one for one in examples[state.process_index :: state.num_processes] if not self._file(one).exists()]
-        for example in progress(missing, desc="Reading the answers", unit="answer") if missing else ():
-            write_bytes(self._file(example), save(trace(path, example, layers)))
+        if missing:
+            opening = Prefix(1, 0)  # a template's system message is read once, for all
+            _read(path, opening, list(map(ord, commonprefix([one.text[: one.start] for one in examples]))))
+            for example in progress(missing, desc="Reading the answers", unit="answer"):
+                write_bytes(self._file(example), save(trace(path, opening, example, layers)))
         state.wait_for_everyone()
 
     def __getitem__(self, example: Example) -> dict[str, Tensor]:
