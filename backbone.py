@@ -202,6 +202,7 @@ class Path(ABC):
 
     name: str
     reuses_prefix = True
+    reads_alternatives = False  # the public forward's convolutions know only one line of tokens
 
     def __init__(self, backbone: Backbone, ops: Ops | None = None) -> None:
         self.backbone = backbone

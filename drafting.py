@@ -10,11 +10,14 @@ from .denoiser import TARGET_TEMPERATURE, Denoiser, as_text, copy_cues
 from .prefix import MASK
 from .rows import Row
 from .sampling import argmax
-from .session import Session
+from .session import Alternative, Session
 from .structure import Guide
 
 DENOISED = 3
 """Open slots on an adapter's canvas. Further on the cues decide, and the last slot's state serves as well."""
+
+ALTERNATIVES = 6
+"""At most, in one draft. Where rows are cheap, the floor alone would let in dozens."""
 
 NEXT_CHANCE = 0.6
 """The next slot's confidence, typically. A draft that this could not extend ends without asking the head."""
@@ -22,15 +25,20 @@ NEXT_CHANCE = 0.6
 
 @dataclass(eq=False)
 class Draft:
-    """A row's guess at what follows its settled tokens. It grows until `chance` would fall under `floor`."""
+    """A row's guess at what follows its settled tokens. It grows until `chance` would fall under `floor`.
+
+    A slot's runners-up whose chance is above the floor come along as alternatives, with nothing drafted after them.
+    """
 
     row: Row
     limit: int
     floor: float
     vocab_size: int
+    spare: int = 0  # alternatives that it may have
     text: str = ""  # the row and the draft so far, for cues
     guide: Guide | None = None
     tokens: list[int] = field(default_factory=list)
+    alternatives: list[Alternative] = field(default_factory=list)
     growing: bool = True
     chance: float = 1.0  # that all of it holds
     expected: float = 0.0  # tokens
@@ -54,18 +62,30 @@ class Draft:
             named.masked_fill_(forbidden.to(logits.device)[select], -math.inf)
         best = argmax(named)
         token = best if ids is None else int(ids[best])
-        self.chance *= float(logits.softmax(dim=-1)[best])
+        chances = logits.softmax(dim=-1)[: len(named)].mul_(self.chance)
+        before, self.chance = self.chance, float(chances[best])
         added = []
         if self.chance > self.floor and token not in row.repeats([*self.tokens, MASK], len(self.tokens)):
             picked, forced = self.guide.advance(token, None) if self.guide else ([token], [])
             # The check gives the token after the draft for free, so an ending needs no place in it.
             if not (self.guide.done if self.guide else token in row.options.eos_token_id):
                 added = (picked + forced)[: self.limit - len(self.tokens)]
+        if added and before - self.chance > self.floor:
+            chances[best] = 0
+            self._add_alternatives(chances, ids)
         self.tokens += added
         self.text += as_text(added)
         self.expected += self.chance * len(added)
         self.growing = bool(added) and len(self.tokens) < self.limit and self.chance * NEXT_CHANCE >= self.floor
         return added
+
+    def _add_alternatives(self, chances: Tensor, ids: Tensor | None) -> None:
+        while len(self.alternatives) < self.spare and (chance := float(chances[at := argmax(chances)])) > self.floor:
+            chances[at] = 0
+            token = at if ids is None else int(ids[at])
+            if token not in self.row.options.eos_token_id:
+                self.alternatives.append(Alternative(len(self.tokens), token))
+                self.expected += chance
 
 
 def make_drafts(session: Session, rows: list[Row], floor: float) -> dict[Row, Draft]:
@@ -73,8 +93,9 @@ def make_drafts(session: Session, rows: list[Row], floor: float) -> dict[Row, Dr
     contexts = {row: row.context() for row in rows}
     # An adapter's canvas starts with the settled tokens that the backbone has yet to read.
     leads = {row: contexts[row][len(session.held(row)) :] if denoiser else [] for row in rows}
+    spare = ALTERNATIVES if session.engine.path.reads_alternatives else 0
     drafts = {
-        row: Draft(row, min(row.options.block_size, row.room - 1), floor, vocab_size)
+        row: Draft(row, min(row.options.block_size, row.room - 1), floor, vocab_size, spare)
         for row in rows
         if row.room > 1 and (leads[row] or not denoiser)
     }

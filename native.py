@@ -40,7 +40,7 @@ class _Shape(ctypes.Structure):
 
 class _Span(ctypes.Structure):
     _fields_ = (
-        *((name, _POINTER) for name in ("offsets", "positions", "limits", "cos", "sin")),
+        *((name, _POINTER) for name in ("offsets", "places", "positions", "limits", "cos", "sin")),
         *((name, _SIZE) for name in ("batch", "width", "end")),
     )
 
@@ -136,7 +136,8 @@ class NativeOps(Ops):
 
         def describe() -> tuple[_Span, list[Tensor]]:  # the tensors are returned to keep their memory alive
             cos, sin = angles(span.positions, shape.kind)
-            tensors = [torch.tensor(span.offsets), span.positions, span.limits, cos.contiguous(), sin.contiguous()]
+            tensors = [torch.tensor(span.offsets), span.places, span.positions, span.limits]
+            tensors += [cos.contiguous(), sin.contiguous()]
             return _Span(*(tensor.data_ptr() for tensor in tensors), span.batch, span.width, span.end), tensors
 
         layout, _ = span.shared(("native", shape.kind), describe)

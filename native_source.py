@@ -24,6 +24,7 @@ int lanes(void) { return LANES; }
 INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec choose(ivec where, vec a, vec b) { return (vec)((where & (ivec)a) | (~where & (ivec)b)); }
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 
 /* exp to fp32 accuracy: x = n ln 2 + r, a Taylor series in r, and n added to the exponent. NaN stays NaN. */
 INLINE vec exponential(vec x) {
@@ -123,7 +124,7 @@ typedef struct {
 
 /* The tokens of a pass, packed row after row. */
 typedef struct {
-    const int64_t *offsets, *positions, *limits;
+    const int64_t *offsets, *places, *positions, *limits;
     const float *cos, *sin;
     int64_t batch, width, end;
 } Span;
@@ -133,7 +134,7 @@ static void attend_lanes(const Shape *s, const Span *span, const float *qkv, con
                          float *out, int64_t token, int64_t head, int64_t first, int64_t count, vec *scores) {
     const int64_t dim = s->dim, group = s->heads / s->kv_heads, all = s->heads + 2 * s->kv_heads;
     vec queries[dim];
-    ivec from, to;
+    ivec from, to, own;
     int64_t begin = span->end, end = 0, target[LANES];
     const float scale = 1 / sqrtf(dim);
     for (int lane = 0; lane < LANES; lane++) {
@@ -142,8 +143,9 @@ static void attend_lanes(const Shape *s, const Span *span, const float *qkv, con
         target[lane] = (t * s->heads + h) * dim;
         from[lane] = s->window && span->positions[t] >= s->window ? span->positions[t] - s->window + 1 : 0;
         to[lane] = span->limits[t];
+        own[lane] = span->places[t];
         begin = least(begin, from[lane]);
-        if (to[lane] > end) end = to[lane];
+        end = most(end, most(to[lane], own[lane] + 1));
     }
     vec top = splat(-INFINITY), total = splat(0);
     for (int64_t j = begin; j < end; j += 8) {
@@ -157,7 +159,7 @@ static void attend_lanes(const Shape *s, const Span *span, const float *qkv, con
         }
         UNROLL for (int i = 0; i < 8; i++) {
             int32_t at = j + i;
-            scores[at] = choose((from <= at) & (to > at), sums[i], splat(-INFINITY));
+            scores[at] = choose(((from <= at) & (to > at)) | (own == at), sums[i], splat(-INFINITY));
             top = choose(scores[at] > top, scores[at], top);
         }
     }
@@ -190,7 +192,7 @@ int attend(const Shape *s, const Span *span, float *qkv, float *cache, int64_t c
                     x[half + d] = b * cos[half + d] + a * sin[half + d];
                 }
                 if (h >= s->heads)
-                    memcpy(cache + ((row * 2 * kv + h - s->heads) * capacity + span->positions[t]) * dim, x, 4 * dim);
+                    memcpy(cache + ((row * 2 * kv + h - s->heads) * capacity + span->places[t]) * dim, x, 4 * dim);
             }
     const int64_t chunks = (span->width * group + LANES - 1) / LANES;
     int failed = 0;

@@ -19,11 +19,20 @@ class Span:
     """The tokens of one pass, packed row after row, so that uneven rows cost no padding.
 
     Row r continues its prefix at position `starts[r]`. Its first `causal[r]` tokens attend causally. The rest are
-    the canvas, and also attend to each other.
+    the canvas, and also attend to each other. Or the rest are alternatives: number k stands in for the row's token
+    number `replaced[r][k]`, and sees what came before that token, and itself.
     """
 
-    def __init__(self, tokens: list[list[int]], starts: list[int], causal: list[int], device: torch.device) -> None:
+    def __init__(
+        self,
+        tokens: list[list[int]],
+        starts: list[int],
+        causal: list[int],
+        device: torch.device,
+        replaced: list[list[int]] | None = None,
+    ) -> None:
         self.tokens, self.starts, self.causal = tokens, starts, causal
+        self.replaced = replaced or [[] for _ in tokens]
         self.counts = [len(row) for row in tokens]
         self.offsets = list(accumulate(self.counts, initial=0))
         self.batch, self.width = len(tokens), max(self.counts)
@@ -31,13 +40,22 @@ class Span:
         self.even = min(self.counts) == self.width
         self.has_masks = any(MASK in row for row in tokens)
         table = [
-            (token, r, start + i, start + (i + 1 if i < causal[r] else len(row)), r * self.width + i)
-            for r, (row, start) in enumerate(zip(tokens, starts, strict=True))
-            for i, token in enumerate(row)
+            (tokens[r][i], r, starts[r] + i, starts[r] + depth, starts[r] + seen, r * self.width + i)
+            for r in range(self.batch)
+            for i, (depth, seen) in enumerate(self._layout(r))
         ]
-        # Each [tokens]. A token sees the keys before its limit; its cell is its place in a [batch, width] grid.
-        self.ids, self.rows, self.positions, self.limits, self.cells = torch.tensor(table, device=device).T.contiguous()
+        # Each [tokens]. A token's key is stored at its place, and rotated for its position. It sees the keys before
+        # its limit, and its own. Its cell is its index in a [batch, width] grid.
+        columns = torch.tensor(table, device=device).T.contiguous()
+        self.ids, self.rows, self.places, self.positions, self.limits, self.cells = columns
         self._shared: dict[Hashable, Any] = {}
+
+    def _layout(self, row: int) -> list[tuple[int, int]]:
+        """For each token of a row, how many of the row's tokens lead up to it, and how many of them it sees."""
+        count = self.counts[row]
+        causal = min(self.causal[row], count)
+        rest = [(depth, depth) for depth in self.replaced[row]] or [(i, count) for i in range(causal, count)]
+        return [(i, i + 1) for i in range(causal)] + rest
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
         """What every layer of the pass needs, made once."""
@@ -58,11 +76,11 @@ class Span:
         return flat if self.even else flat[self.cells.to(flat.device)]
 
     def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        """[batch, 1, width, end]. Additive, because eager attention misreads a boolean mask."""
+        """[batch, 1, width, end]. Additive, because eager attention misreads a boolean mask. Padding sees key 0."""
 
         def make() -> Tensor:
             keys = torch.arange(self.end, device=self.ids.device)
-            hidden = keys >= self.pad(self.limits).clamp_min(1)[..., None]  # padding sees one key, to stay finite
+            hidden = (keys >= self.pad(self.limits)[..., None]) & (keys != self.pad(self.places)[..., None])
             if window is not None:
                 hidden |= keys <= self.pad(self.positions)[..., None] - window
             return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)[:, None]
@@ -78,9 +96,10 @@ class Span:
         """[tokens * size]: for each token, where a convolution's inputs hold the `size` that end with its own."""
 
         def make() -> Tensor:
-            places = ((row, i) for row, count in enumerate(self.counts) for i in range(count))
-            own = enumerate(places, start=self.batch * (size - 1))
-            return self.ids.new_tensor([[*self.history(*place, size - 1), at] for at, place in own]).flatten()
+            before = [self.history(r, depth, size - 1) for r in range(self.batch) for depth, _ in self._layout(r)]
+            return self.ids.new_tensor(
+                [[*seen, at] for at, seen in enumerate(before, self.batch * (size - 1))]
+            ).flatten()
 
         return self.shared(("windows", size), make)
 
@@ -133,7 +152,7 @@ class Prefix:
     def write(self, layer: int, span: Span, new: Tensor) -> tuple[Tensor, Tensor]:
         """Put a pass's keys and values [tokens, 2 * heads, head_dim] after the prefix's, and return all of them."""
         held = self.buffer(layer, span.end, new.shape[1], new)
-        held[span.rows.to(held.device), :, span.positions.to(held.device)] = new.to(held)
+        held[span.rows.to(held.device), :, span.places.to(held.device)] = new.to(held)
         keys, values = held.narrow(2, 0, span.end).chunk(2, dim=1)
         return keys, values
 
@@ -142,6 +161,17 @@ class Prefix:
         if layer not in self.tails:
             self.tails[layer] = like.new_zeros(len(self.ids), size, like.shape[-1])
         return self.tails[layer]
+
+    def promote(self, result: Pass, row: int, alternative: int) -> None:
+        """Put one of a row's alternatives in place of the token that it stood in for, so that it can be accepted."""
+        span = result.span
+        source, target = span.causal[row] + alternative, span.replaced[row][alternative]
+        span.tokens[row][target] = span.tokens[row][source]
+        for held in self.keys_values.values():
+            held[row, :, span.starts[row] + target] = held[row, :, span.starts[row] + source]
+        back = span.offsets[row] - span.offsets[-1]  # both kinds of tensor end with the pass's tokens
+        for packed in (result.states, *result.conv_inputs.values()):
+            packed[back + target] = packed[back + source]
 
     def accept(self, result: Pass, counts: Sequence[int], marks: Sequence[Sequence[int]] = ()) -> None:
         """Append each row's first `counts[row]` tokens. Keep the tails at the lengths in `marks[row]`."""

@@ -117,15 +117,21 @@ class SelfTest:
 
         def read(count: int, wrong: int = 0, causal: bool = True) -> Tensor:
             start = prefix.lengths[0]
-            tokens = self.ids[start : start + count] + self.ids[:wrong]
+            tokens, right = self.ids[start : start + count] + self.ids[:wrong], list(range(count))
+            in_line, replaced = len(tokens) * causal, []
+            if wrong and path.reads_alternatives:  # the last right token comes as an alternative to a wrong one
+                tokens.append(tokens.pop(count - 1))
+                right[-1], in_line, replaced = in_line - 1, in_line - 1, [count - 1]
 
             def probe(name: str, value: Tensor) -> Tensor:
                 expected = self.expected[name][start : start + count]
-                found.setdefault(name, []).append(_errors(value[:count], expected))
-                return torch.cat([expected.to(value), value[count:]])
+                found.setdefault(name, []).append(_errors(value[right], expected))
+                return value.index_copy(0, torch.tensor(right, device=value.device), expected.to(value))
 
-            result = path.run(prefix, Span([tokens], [start], [len(tokens) * causal], self.backbone.device), probe)
+            result = path.run(prefix, Span([tokens], [start], [in_line], self.backbone.device, [replaced]), probe)
             probe("hidden states", result.states.flatten(1))
+            if replaced:
+                prefix.promote(result, 0, 0)
             prefix.accept(result, [count * causal])
             return result.states[:, -1]
 

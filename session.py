@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +20,13 @@ MARKS = (1, 9)
 """How far before a prompt's end convolutions can rewind to. A chat template may rewrite the last few tokens."""
 
 Tokens = Mapping[Row, list[int]]
+
+
+class Alternative(NamedTuple):
+    """Another token for one slot of a draft."""
+
+    slot: int
+    token: int
 
 
 @dataclass(frozen=True)
@@ -60,9 +68,9 @@ class Session:
     def _by_index(self, tokens: Tokens) -> list[list[int]]:
         return [tokens.get(row, []) for row in self.rows]
 
-    def _run(self, causal: list[list[int]], canvas: list[list[int]]) -> Pass:
-        tokens = [first + second for first, second in zip(causal, canvas, strict=True)]
-        span = Span(tokens, self.prefix.lengths, [len(row) for row in causal], self.device)
+    def _run(self, causal: list[list[int]], rest: list[list[int]], replaced: list[list[int]] | None = None) -> Pass:
+        tokens = [first + second for first, second in zip(causal, rest, strict=True)]
+        span = Span(tokens, self.prefix.lengths, [len(row) for row in causal], self.device, replaced)
         return self.engine.path.run(self.prefix, span)
 
     def _accept(self, result: Pass, counts: list[int]) -> None:
@@ -72,11 +80,17 @@ class Session:
         """What each row of the prefix lacks of its context, after dropping what does not belong to it."""
         return self._by_index({row: self.prefix.align(self.index[row], ids) for row, ids in contexts.items()})
 
-    def read(self, contexts: Tokens, extras: Tokens | None = None, two_way: bool = False) -> list[Tensor]:
-        """One full pass over what the prefix lacks of each context, and over the row's `extras` after that.
+    def read(
+        self,
+        contexts: Tokens,
+        extras: Tokens | None = None,
+        two_way: bool = False,
+        alternatives: Mapping[Row, list[Alternative]] | None = None,
+    ) -> list[Tensor]:
+        """One full pass over what the prefix lacks of each context, the row's `extras`, and alternatives to those.
 
-        Returns, for each row, the final hidden states [1 + extras, hidden] of its context's last token and of its
-        extras. Call `keep` before the next pass.
+        Returns, for each row, the final hidden states [1 + extras + alternatives, hidden], from its context's last
+        token on. Call `keep` before the next pass.
         """
         unread = self.unread(contexts)
         extra, nothing = self._by_index(extras or {}), self._by_index({})
@@ -86,8 +100,15 @@ class Session:
             unread = [ids[CHUNK:] for ids in unread]
         if not any(unread) and not any(extra):
             return [self.prefix.last[self.index[row], -1:] for row in contexts]
-        joined = [first + second for first, second in zip(unread, extra, strict=True)]
-        result = self._run(unread, extra) if two_way else self._run(joined, nothing)
+        if two_way:
+            result = self._run(unread, extra)
+        else:
+            others = [(alternatives or {}).get(row, []) for row in self.rows]
+            result = self._run(
+                [first + second for first, second in zip(unread, extra, strict=True)],
+                [[other.token for other in own] for own in others],
+                [[len(ids) + other.slot for other in own] for ids, own in zip(unread, others, strict=True)],
+            )
         self.counts.forward_passes += 1
         self._unsettled = result, [len(ids) for ids in unread]
         hidden, offsets = result.states[:, -1], result.span.offsets
@@ -96,6 +117,11 @@ class Session:
             own = hidden[offsets[i] : offsets[i + 1]]
             states.append(own[len(unread[i]) - 1 :] if unread[i] else torch.cat([self.prefix.last[i, -1:], own]))
         return states
+
+    def promote(self, row: Row, alternative: int) -> None:
+        """Let one of the last `read`'s alternatives take its slot among the row's extras."""
+        assert self._unsettled
+        self.prefix.promote(self._unsettled[0], self.index[row], alternative)
 
     def keep(self, extras: Mapping[Row, int] | None = None) -> None:
         """Let the contexts of the last `read` join the prefix, and so many of each row's extras."""

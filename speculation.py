@@ -9,7 +9,7 @@ from .drafting import Draft, make_drafts
 from .pacing import Costs, Pacer
 from .prefix import MASK
 from .rows import Row
-from .session import Session
+from .session import Alternative, Session
 
 
 class Speculation:
@@ -32,28 +32,37 @@ class Speculation:
 
     def _check(self, rows: list[Row]) -> None:
         session = self.session
-        states = session.read({row: row.context() for row in rows}, {row: row.guesses for row in rows})
-        kept = {row: _verify(row, logits) for row, logits in zip(rows, session.logits(states), strict=True)}
+        others = {row: self.drafts[row].alternatives if row in self.drafts else [] for row in rows}
+        states = session.read(
+            {row: row.context() for row in rows}, {row: row.guesses for row in rows}, alternatives=others
+        )
+        checked = zip(rows, session.logits(states), strict=True)
+        kept = {row: self._verify(row, others[row], logits) for row, logits in checked}
         session.keep(kept)
         if self.pacer and (drafts := [self.drafts[row] for row in rows if row in self.drafts]):
             self.pacer.record(
                 len(rows),
                 steps=max(draft.steps for draft in drafts),
-                drafted=sum(len(draft.tokens) for draft in drafts),
+                drafted=sum(len(draft.tokens) + len(draft.alternatives) for draft in drafts),
                 expected=sum(draft.expected for draft in drafts),
                 accepted=sum(kept.values()),
             )
 
+    def _verify(self, row: Row, alternatives: list[Alternative], logits: Tensor) -> int:
+        """Settle the backbone's picks for as long as the row's draft foresaw them. Returns how many it foresaw.
 
-def _verify(row: Row, logits: Tensor) -> int:
-    """Settle the backbone's picks for as long as the row's draft foresaw them. Returns how much of the draft held.
-
-    logits: [1 + drafted, vocabulary]; entry i is for the token after the first i drafted ones.
-    """
-    held = 0
-    while row.live:
-        added = row.accept(row.pick(logits[held]))
-        if added != row.guesses[held : held + len(added)]:
-            break
-        held += len(added)
-    return held
+        logits: [1 + guesses + alternatives, vocabulary], for the token after the context and after each of those.
+        """
+        held = 0
+        while row.live:
+            added = row.accept(row.pick(logits[held]))
+            if added == row.guesses[held : held + len(added)]:
+                held += len(added)
+            elif row.live and len(added) == 1 and (other := Alternative(held, added[0])) in alternatives:
+                index = alternatives.index(other)
+                self.session.promote(row, index)
+                row.accept(row.pick(logits[1 + len(row.guesses) + index]))
+                return held + 1
+            else:
+                break
+        return held

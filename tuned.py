@@ -125,6 +125,7 @@ class _Block:
 
 class TunedPath(Path):
     name = "tuned"
+    reads_alternatives = True
     ops_class = Ops
 
     def __init__(self, backbone: Backbone) -> None:

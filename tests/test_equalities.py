@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from diffusion_lfm import runtime, session
+from diffusion_lfm import runtime, session, speculation
 from diffusion_lfm.drafting import Draft
 from helpers import EOS, PROMPT, VOCABULARY, Collector, backbone_tokens, batch, load, new_tokens, rows_of, run
 from hypothesis import given
@@ -56,6 +56,39 @@ def test_a_draft_rejected_at_any_index(every_model, monkeypatch, wrong_at):
     output = run(every_model, method="speculative", suppress_tokens=[EOS])
     assert output.sequences[0, len(PROMPT) :].tolist() == expected
     assert output.stats["forward_passes"] == 1 + -(-23 // (wrong_at + 1))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("slot", [0, 1, 3])
+def test_an_alternative_taken_at_any_slot(every_model, monkeypatch, slot, compiled):
+    inputs = batch([PROMPT, [9, 77]])
+    expected = {
+        tuple(prompt): backbone_tokens(every_model, prompt, suppress_tokens=[EOS]) for prompt in (PROMPT, [9, 77])
+    }
+
+    def draft(row, floor):
+        right = expected[tuple(row.prompt)][len(row.tokens) : -1][:4]
+        wrong = [(token + 1) % VOCABULARY for token in right]
+        others = [session.Alternative(i, token) for i in range(len(right)) for token in (wrong[i] ^ 4, right[i])]
+        tokens = right[:slot] + wrong[slot:]
+        return Draft(row, 4, floor, VOCABULARY, tokens=tokens, alternatives=others[len(row.prompt) % 2 :])
+
+    monkeypatch.setattr(speculation, "make_drafts", lambda _, rows, floor: {row: draft(row, floor) for row in rows})
+    monkeypatch.setattr("diffusion_lfm.pacing.Pacer.should_draft", lambda self, rows: True)
+    options = {"method": "speculative", "max_new_tokens": 24, "suppress_tokens": [EOS], "compile": compiled}
+    output = every_model.generate(**inputs, **options, return_dict_in_generate=True)
+    assert rows_of(output, inputs) == list(expected.values())
+    assert output.stats["forward_passes"] == 1 + -(-23 // (slot + 2))
+
+
+def test_alternatives_save_passes(lfm, monkeypatch):
+    monkeypatch.setattr("diffusion_lfm.pacing.Pacer.floor", lambda self, rows: 0.01)
+    monkeypatch.setattr("diffusion_lfm.pacing.Pacer.should_draft", lambda self, rows: True)
+    with_them = run(lfm, max_new_tokens=60, suppress_tokens=[EOS])
+    monkeypatch.setattr("diffusion_lfm.drafting.ALTERNATIVES", 0)
+    without = run(lfm, max_new_tokens=60, suppress_tokens=[EOS])
+    assert torch.equal(with_them.sequences, without.sequences)
+    assert with_them.stats["forward_passes"] < without.stats["forward_passes"]
 
 
 @given(rows=st.lists(prompts, min_size=1, max_size=3), side=st.sampled_from(["left", "right"]))

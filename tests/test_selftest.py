@@ -34,7 +34,7 @@ def plant(fault, patch):
     for kind in (tuned.TunedPath, CachedPath):
 
         def faulty(self, prefix, span, probe=None, run=kind.run):
-            if fault == "causal canvas":
+            if fault == "causal canvas" and not any(span.replaced):
                 span = Span(span.tokens, span.starts, span.counts, span.ids.device)
             if fault == "stale keys" and span.starts[0]:  # one position holds another token's
                 for held in prefix.keys_values.values():
@@ -75,6 +75,17 @@ def test_a_planted_fault_switches_reuse_off(kind, fault, dtype, monkeypatch, cap
     assert not report and not output.stats["prefix_reuse"]
     assert all(f"{where} differs" in check.reason and check.reason in caplog.text for check in report.checks), report
     assert output.sequences[0, len(PROMPT) :].tolist() == expected
+
+
+@pytest.mark.parametrize("fault", ["is never promoted", "sees the token that it replaces"])
+def test_a_faulty_alternative_switches_the_tuned_path_off(fault, monkeypatch):
+    if fault == "is never promoted":
+        monkeypatch.setattr(Prefix, "promote", lambda *args: None)
+    else:
+        layout = Span._layout
+        monkeypatch.setattr(Span, "_layout", lambda *args: [(at, max(seen, at + 1)) for at, seen in layout(*args)])
+    report = wrap(tiny_backbone("llama")).self_test(compile=True)
+    assert report.path == "cached" and all("attention differs" in check.reason for check in report.checks[:2]), report
 
 
 def test_a_path_that_raises_gives_way(monkeypatch):
