@@ -1,6 +1,6 @@
 """What the backbone computes on an example, kept on disk, so that training steps never run the backbone."""
 
-from os.path import commonprefix
+from itertools import takewhile
 from pathlib import Path
 
 import torch
@@ -57,7 +57,8 @@ class Traces:
         missing = [one for one in examples[state.process_index :: state.num_processes] if not self._file(one).exists()]
         if missing:
             opening = Prefix(1, 0)  # a template's system message is read once, for all
-            _read(path, opening, list(map(ord, commonprefix([one.text[: one.start] for one in examples]))))
+            columns = zip(*(one.ids[: one.start] for one in examples), strict=False)
+            _read(path, opening, [column[0] for column in takewhile(lambda ids: len(set(ids)) == 1, columns)])
             for example in progress(missing, desc="Reading the answers", unit="answer"):
                 write_bytes(self._file(example), save(trace(path, opening, example, layers)))
         state.wait_for_everyone()
