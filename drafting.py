@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .denoiser import TARGET_TEMPERATURE, Denoiser, as_text, copy_cues
+from .pacing import Pacer
 from .prefix import MASK
 from .rows import Row
 from .sampling import argmax
@@ -19,8 +20,8 @@ DENOISED = 3
 ALTERNATIVES = 6
 """At most, in one draft. Where rows are cheap, the floor alone would let in dozens."""
 
-NEXT_CHANCE = 0.6
-"""The next slot's confidence, typically. A draft that this could not extend ends without asking the head."""
+HOPES = (0.6, 0.4, 0.25, 0.15)
+"""The chances that one more step of the head typically adds, as shares of the chance of the draft so far."""
 
 
 @dataclass(eq=False)
@@ -38,15 +39,25 @@ class Draft:
     text: str = ""  # the row and the draft so far, for cues
     guide: Guide | None = None
     tokens: list[int] = field(default_factory=list)
-    alternatives: list[Alternative] = field(default_factory=list)
+    token_chances: list[float] = field(default_factory=list)
+    alternatives: dict[Alternative, float] = field(default_factory=dict)  # each with its chance
     growing: bool = True
     chance: float = 1.0  # that all of it holds
-    expected: float = 0.0  # tokens
     steps: int = 0  # of the head
 
     def __post_init__(self) -> None:
         self.text = as_text(self.row.context())
         self.guide = self.row.guide.copy() if self.row.guide else None
+
+    @property
+    def chances(self) -> list[float]:
+        return [*self.token_chances, *self.alternatives.values()]
+
+    def cut(self, least: float) -> None:
+        """Drop what is less likely than `least`. No token is likelier than one that it depends on."""
+        self.token_chances = [chance for chance in self.token_chances if chance >= least]
+        self.alternatives = {other: chance for other, chance in self.alternatives.items() if chance >= least}
+        del self.tokens[len(self.token_chances) :]
 
     def extend(self, logits: Tensor, ids: Tensor | None = None) -> list[int]:
         """Add the best token if it is likely enough, and what it forces. Returns what was added.
@@ -75,8 +86,8 @@ class Draft:
             self._add_alternatives(chances, ids)
         self.tokens += added
         self.text += as_text(added)
-        self.expected += self.chance * len(added)
-        self.growing = bool(added) and len(self.tokens) < self.limit and self.chance * NEXT_CHANCE >= self.floor
+        self.token_chances += [self.chance] * len(added)
+        self.growing = bool(added) and len(self.tokens) < self.limit and self.chance * HOPES[0] > self.floor
         return added
 
     def _add_alternatives(self, chances: Tensor, ids: Tensor | None) -> None:
@@ -84,18 +95,17 @@ class Draft:
             chances[at] = 0
             token = at if ids is None else int(ids[at])
             if token not in self.row.options.eos_token_id:
-                self.alternatives.append(Alternative(len(self.tokens), token))
-                self.expected += chance
+                self.alternatives[Alternative(len(self.tokens), token)] = chance
 
 
-def make_drafts(session: Session, rows: list[Row], floor: float) -> dict[Row, Draft]:
+def make_drafts(session: Session, rows: list[Row], pacer: Pacer) -> dict[Row, Draft]:
     denoiser, vocab_size = session.engine.denoiser, session.backbone.config.vocab_size
     contexts = {row: row.context() for row in rows}
     # An adapter's canvas starts with the settled tokens that the backbone has yet to read.
     leads = {row: contexts[row][len(session.held(row)) :] if denoiser else [] for row in rows}
     spare = ALTERNATIVES if session.engine.path.reads_alternatives else 0
     drafts = {
-        row: Draft(row, min(row.options.block_size, row.room - 1), floor, vocab_size, spare)
+        row: Draft(row, min(row.options.block_size, row.room - 1), pacer.floor(len(rows)), vocab_size, spare)
         for row in rows
         if row.room > 1 and (leads[row] or not denoiser)
     }
@@ -107,13 +117,26 @@ def make_drafts(session: Session, rows: list[Row], floor: float) -> dict[Row, Dr
     }
     denoised = session.denoise({row: contexts[row] for row in drafts}, canvases)
     states = {draft: own[len(leads[row]) :] for (row, draft), own in zip(drafts.items(), denoised, strict=True)}
+
+    def chances() -> list[float]:
+        return [chance for draft in states for chance in draft.chances]
+
     if denoiser:
-        while growing := {draft: own for draft, own in states.items() if draft.growing}:
+        growing = states
+        while growing:
             _step(denoiser, growing)
+            growing = {draft: own for draft, own in growing.items() if draft.growing}
+            if not pacer.should_step(
+                len(rows), chances(), [draft.chance * hope for draft in growing for hope in HOPES]
+            ):
+                break
     else:
         for draft, logits in zip(states, session.logits(list(states.values())), strict=True):
             while draft.growing:
                 draft.extend(logits[len(draft.tokens)])
+    _, least = pacer.best_cut(len(rows), chances())
+    for draft in states:
+        draft.cut(least)
     return drafts
 
 

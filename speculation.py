@@ -25,14 +25,14 @@ class Speculation:
         live = [row for row in rows if row.live]
         self.drafts = {}
         if live and self.pacer and self.pacer.should_draft(len(live)):
-            self.drafts = make_drafts(self.session, live, self.pacer.floor(len(live)))
+            self.drafts = make_drafts(self.session, live, self.pacer)
         for row in rows:
             row.guesses = self.drafts[row].tokens if row in self.drafts else []
             row.canvas = [MASK] * len(row.guesses)
 
     def _check(self, rows: list[Row]) -> None:
         session = self.session
-        others = {row: self.drafts[row].alternatives if row in self.drafts else [] for row in rows}
+        others = {row: list(self.drafts[row].alternatives) if row in self.drafts else [] for row in rows}
         states = session.read(
             {row: row.context() for row in rows}, {row: row.guesses for row in rows}, alternatives=others
         )
@@ -40,13 +40,8 @@ class Speculation:
         kept = {row: self._verify(row, others[row], logits) for row, logits in checked}
         session.keep(kept)
         if self.pacer and (drafts := [self.drafts[row] for row in rows if row in self.drafts]):
-            self.pacer.record(
-                len(rows),
-                steps=max(draft.steps for draft in drafts),
-                drafted=sum(len(draft.tokens) + len(draft.alternatives) for draft in drafts),
-                expected=sum(draft.expected for draft in drafts),
-                accepted=sum(kept.values()),
-            )
+            chances = [chance for draft in drafts for chance in draft.chances]
+            self.pacer.record(len(rows), max(draft.steps for draft in drafts), chances, sum(kept.values()))
 
     def _verify(self, row: Row, alternatives: list[Alternative], logits: Tensor) -> int:
         """Settle the backbone's picks for as long as the row's draft foresaw them. Returns how many it foresaw.
