@@ -166,7 +166,8 @@ class Denoiser(nn.Module):
         """A view that can run: with the backbone's embeddings, and, given `ops`, with packed copies of the matrices."""
         bound = self
         if ops:
-            bound = copy.deepcopy(self)
+            matrices = [module.weight for module in self.modules() if isinstance(module, Projection)]
+            bound = copy.deepcopy(self, {id(weight): weight for weight in matrices})  # those are only read
             for module in bound.modules():
                 if isinstance(module, Projection):
                     packed = ops.projection([module.weight.to(ops.device, ops.dtype)], None, module.norm, module.gated)

@@ -81,8 +81,7 @@ def _library() -> ctypes.CDLL:
 
 
 def _panels(weight: Tensor, gated: bool, lanes: int) -> Tensor:
-    """[outputs, inputs] -> [panels, inputs, lanes, 2] in bf16. In a gated matrix each pair is a gate and its value."""
-    weight = weight.to(torch.bfloat16)
+    """bf16 [outputs, inputs] -> [panels, inputs, lanes, 2]. In a gated matrix each pair is a gate and its value."""
     inputs = weight.shape[1]
     if gated:
         halves = F.pad(weight.view(2, -1, inputs), (0, 0, 0, -(len(weight) // 2) % lanes))
@@ -127,7 +126,7 @@ class NativeOps(Ops):
     ) -> Function:
         exact = bias is None and all(holds_exactly(weight, torch.bfloat16) for weight in weights)
         if exact and self.spend(2 * sum(weight.numel() for weight in weights)):
-            return _Projection(fuse(weights).detach(), norm, gated)
+            return _Projection(fuse([weight.detach() for weight in weights], torch.bfloat16), norm, gated)
         return super().projection(weights, bias, norm, gated)
 
     def attend(self, qkv: Tensor, shape: Attention, prefix: Prefix, span: Span, angles: Angles) -> Tensor:

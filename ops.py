@@ -1,6 +1,7 @@
 """The two operations that a decoder spends its time in, projection and attention, in as few torch calls as we can."""
 
 import math
+import mmap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -68,13 +69,13 @@ def _pack_half(weight: Tensor) -> Function | None:
     # A bf16 value is an exact fp16 unless it is under 2**-17, where it moves by 2**-25 at most.
     if peak < 2**-6 or not (holds_exactly(weight, torch.bfloat16) or holds_exactly(weight, torch.float16)):
         return None
-    packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), None)
+    packed = torch.ops.quantized.linear_prepack_fp16(weight, None)
     product = torch.ops.quantized.linear_dynamic_fp16.default
     return lambda x: product(x, packed)
 
 
 def _pack_full(weight: Tensor) -> Function | None:
-    if weight.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
+    if not torch.backends.mkldnn.is_available():
         return None
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, 8)
     product = torch.ops.mkldnn._linear_pointwise.default
@@ -87,8 +88,16 @@ def holds_exactly(weight: Tensor, dtype: torch.dtype) -> bool:
     return weight.dtype == dtype or torch.equal(weight.to(dtype).to(weight.dtype), weight)
 
 
-def fuse(weights: Sequence[Tensor]) -> Tensor:
-    return torch.cat(list(weights)) if len(weights) > 1 else weights[0]
+def fuse(weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """CPU matrices as one, to be packed and dropped. It is mapped, or each would leave a resident hole in the heap."""
+    if len(weights) == 1 and weights[0].dtype == dtype:
+        return weights[0]
+    sizes = [len(weight) for weight in weights]
+    memory = mmap.mmap(-1, sum(weight.numel() for weight in weights) * dtype.itemsize)
+    fused = torch.frombuffer(memory, dtype=dtype).view(sum(sizes), -1)
+    for part, weight in zip(fused.split(sizes), weights, strict=True):
+        part.copy_(weight)
+    return fused
 
 
 class Ops:
@@ -152,15 +161,15 @@ class Ops:
         count = sum(weight.numel() for weight in weights)
         if not self.on_cpu:
             if len(weights) > 1 and self.spend(count * weights[0].itemsize):
-                weights = [fuse(weights)]
+                weights = [torch.cat(weights)]
             return in_place
         if self.dtype != torch.float32 or not self.spend(2 * count):
             return in_place
-        fused = fuse(weights)
-        packed = _pack_half(fused) or (_pack_full(fused) if self.spend(2 * count) else None)
+        fused, stored = fuse(weights, self.dtype), weights[0].dtype
+        packed = _pack_half(fused) or (_pack_full(fused) if stored == self.dtype and self.spend(2 * count) else None)
         if packed is None:
             return in_place
-        if fused.dtype == torch.bfloat16 and cpu_has_bf16():
+        if stored == torch.bfloat16 and cpu_has_bf16():
             return lambda x: in_place(x) if len(x) > MANY_ROWS else packed(x)
         return packed
 
@@ -176,17 +185,37 @@ class Ops:
         rotating.copy_(torch.bmm(rotating, matrices))
         queries, new = qkv.split_with_sizes((shape.heads, 2 * shape.kv_heads), dim=1)
         keys, values = prefix.write(shape.layer, span, new)
-        queries = span.pad(queries).to(keys)
+        queries = queries.to(keys)
         plain = span.batch == 1 and (shape.window is None or span.end <= shape.window)
-        if span.width == 1:  # the heads that share keys become one query of several rows
-            mask = None if plain else span.mask(shape.window, keys.dtype).to(keys.device)
-            grouped = queries.view(span.batch, shape.kv_heads, -1, shape.head_dim)
-            mixed = F.scaled_dot_product_attention(grouped, keys, values, mask).reshape(span.batch, 1, -1)
-        else:
-            triangle = plain and span.causal[0] == span.end
-            mask = None if triangle else span.mask(shape.window, keys.dtype).to(keys.device)
-            mixed = F.scaled_dot_product_attention(
-                queries.transpose(1, 2), keys, values, mask, is_causal=triangle, enable_gqa=True
-            )
-            mixed = mixed.transpose(1, 2).flatten(2)
-        return span.pack(mixed).to(qkv)
+        unmasked = plain and (span.width == 1 or span.causal[0] == span.end)
+        mask = None if unmasked else span.mask(shape.window, keys.dtype).to(keys.device)
+        if mask is None or not (self.on_cpu and span.shared("ragged", lambda: _is_ragged(span))):
+            return span.pack(_attention(span.pad(queries), keys, values, mask)).to(qkv)
+        rows = zip(queries.split(span.counts), keys.split(1), values.split(1), mask.split(1), span.ends, strict=True)
+        parts = [
+            _attention(q[None], k.narrow(2, 0, end), v.narrow(2, 0, end), own[:, :, : len(q), :end])
+            for q, k, v, own, end in rows
+            if end
+        ]
+        return torch.cat(parts, dim=1)[0].to(qkv)
+
+
+def _is_ragged(span: Span) -> bool:
+    """Whether a CPU attends sooner row by row than over the padded batch.
+
+    As measured, reading a key costs as much as using it for 4 queries, and a call as much as 1,500 such uses.
+    """
+    apart = sum(end * (4 + count) + 1500 for end, count in zip(span.ends, span.counts, strict=True) if count)
+    return apart < span.batch * span.end * (4 + span.width)
+
+
+def _attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    """[batch, width, heads, head_dim] -> [batch, width, heads * head_dim]. With no mask, it is causal."""
+    batch, width, _, head_dim = queries.shape
+    if width == 1:  # the heads that share keys become one query of several rows
+        grouped = queries.view(batch, keys.shape[1], -1, head_dim)
+        return F.scaled_dot_product_attention(grouped, keys, values, mask).reshape(batch, 1, -1)
+    mixed = F.scaled_dot_product_attention(
+        queries.transpose(1, 2), keys, values, mask, is_causal=mask is None, enable_gqa=True
+    )
+    return mixed.transpose(1, 2).flatten(2)

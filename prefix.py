@@ -36,7 +36,8 @@ class Span:
         self.counts = [len(row) for row in tokens]
         self.offsets = list(accumulate(self.counts, initial=0))
         self.batch, self.width = len(tokens), max(self.counts)
-        self.end = max(start + count for start, count in zip(starts, self.counts, strict=True) if count)
+        self.ends = [start + count if count else 0 for start, count in zip(starts, self.counts, strict=True)]
+        self.end = max(self.ends)
         self.even = min(self.counts) == self.width
         self.has_masks = any(MASK in row for row in tokens)
         table = [

@@ -45,11 +45,11 @@ def test_all_paths_agree(every_model, method, monkeypatch):
 def test_a_draft_rejected_at_any_index(every_model, monkeypatch, wrong_at):
     expected = backbone_tokens(every_model, suppress_tokens=[EOS])
 
-    def scripted(session, rows, floor):
+    def scripted(session, rows, pacer):
         (row,) = rows
         tokens = expected[len(row.tokens) : -1][:5]
         tokens = [(token + 1) % VOCABULARY if i == wrong_at else token for i, token in enumerate(tokens)]
-        return {row: Draft(row, 5, floor, VOCABULARY, tokens=tokens)}
+        return {row: Draft(row, 5, 0, VOCABULARY, tokens=tokens)}
 
     monkeypatch.setattr("diffusion_lfm.speculation.make_drafts", scripted)
     monkeypatch.setattr("diffusion_lfm.pacing.Pacer.should_draft", lambda self, rows: True)
@@ -66,14 +66,16 @@ def test_an_alternative_taken_at_any_slot(every_model, monkeypatch, slot, compil
         tuple(prompt): backbone_tokens(every_model, prompt, suppress_tokens=[EOS]) for prompt in (PROMPT, [9, 77])
     }
 
-    def draft(row, floor):
+    def draft(row):
         right = expected[tuple(row.prompt)][len(row.tokens) : -1][:4]
         wrong = [(token + 1) % VOCABULARY for token in right]
         others = [session.Alternative(i, token) for i in range(len(right)) for token in (wrong[i] ^ 4, right[i])]
         tokens = right[:slot] + wrong[slot:]
-        return Draft(row, 4, floor, VOCABULARY, tokens=tokens, alternatives=others[len(row.prompt) % 2 :])
+        return Draft(
+            row, 4, 0, VOCABULARY, tokens=tokens, alternatives=dict.fromkeys(others[len(row.prompt) % 2 :], 0.1)
+        )
 
-    monkeypatch.setattr(speculation, "make_drafts", lambda _, rows, floor: {row: draft(row, floor) for row in rows})
+    monkeypatch.setattr(speculation, "make_drafts", lambda _, rows, pacer: {row: draft(row) for row in rows})
     monkeypatch.setattr("diffusion_lfm.pacing.Pacer.should_draft", lambda self, rows: True)
     options = {"method": "speculative", "max_new_tokens": 24, "suppress_tokens": [EOS], "compile": compiled}
     output = every_model.generate(**inputs, **options, return_dict_in_generate=True)
@@ -82,7 +84,7 @@ def test_an_alternative_taken_at_any_slot(every_model, monkeypatch, slot, compil
 
 
 def test_alternatives_save_passes(lfm, monkeypatch):
-    monkeypatch.setattr("diffusion_lfm.pacing.Pacer.floor", lambda self, rows: 0.01)
+    monkeypatch.setattr("diffusion_lfm.pacing.Pacer._price", lambda self, rows: 0)
     monkeypatch.setattr("diffusion_lfm.pacing.Pacer.should_draft", lambda self, rows: True)
     with_them = run(lfm, max_new_tokens=60, suppress_tokens=[EOS])
     monkeypatch.setattr("diffusion_lfm.drafting.ALTERNATIVES", 0)
@@ -98,6 +100,14 @@ def test_batch_equals_single(model, method, rows, side):
     output = model.generate(**inputs, **options, return_dict_in_generate=True)
     assert rows_of(output, inputs)[:-1] == [new_tokens(model, row, **options) for row in rows]
     assert torch.equal(output.sequences[:, :21], inputs["input_ids"])
+
+
+def test_rows_attended_one_by_one(every_model, method, monkeypatch):
+    inputs, outputs = batch([PROMPT * 4, [9], [77, 5, 300]]), []
+    for ragged in (False, True):
+        monkeypatch.setattr("diffusion_lfm.ops._is_ragged", lambda span, ragged=ragged: ragged)
+        outputs.append(every_model.generate(**inputs, **method, max_new_tokens=14, eos_token_id=[EOS, 104, 17]))
+    assert torch.equal(*outputs)
 
 
 def test_padding_is_found_without_a_mask(model):

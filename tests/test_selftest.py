@@ -159,7 +159,7 @@ def test_packing_keeps_to_its_budget(monkeypatch):
     monkeypatch.setattr(tuned, "SMALL_COPY", 0)
     model = wrap(tiny_backbone("llama").bfloat16())
     packed = []
-    monkeypatch.setattr("diffusion_lfm.ops._pack_half", lambda weight: packed.append(weight.nbytes))
+    monkeypatch.setattr("diffusion_lfm.ops._pack_half", lambda weight: packed.append(2 * weight.numel()))
     assert model.self_test().path == "tuned"
     assert 0 < sum(packed) <= sum(weight.nbytes for weight in model.backbone.parameters()) / 4
 
