@@ -14,13 +14,15 @@ from transformers.utils import ModelOutput
 from .calls import Call, Prompts
 from .merging import merge_slots, merge_under_schema, parse_slot
 from .monitor import padded
-from .options import MAX_CANDIDATES, Checkpoint, Options, Slot, integer, number, plain, resolve
+from .options import MAX_CANDIDATES, Checkpoint, Options, resolve
 from .prefix import Prefix
 from .rows import Row
 from .runtime import Runtime
+from .scaffold import Slot
 from .selection import score
 from .selftest import SelfTestReport
 from .structure import Guide, ScaffoldGuide, SchemaGuide, make_guide
+from .values import integer, number, plain
 
 
 @dataclass

@@ -9,7 +9,7 @@ from fractions import Fraction
 from functools import reduce
 from typing import Any
 
-from .options import Slot
+from .scaffold import Slot
 from .schemas import validator
 
 Weighted = Sequence[tuple[Any, float]]

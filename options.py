@@ -8,6 +8,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from .scaffold import parse_scaffold
+from .values import choice, having, integer, list_of, number, plain, several
+
 EXACT_METHODS = ("speculative", "autoregressive")
 METHODS = (*EXACT_METHODS, "threshold", "steps")
 CONFIDENCES = ("probability", "margin", "entropy")
@@ -61,15 +64,6 @@ class Checkpoint:
     steps: int
     prefix_window: int | None
     trained_block_size: int | None = None
-
-
-@dataclass(frozen=True)
-class Slot:
-    """A gap in a scaffold."""
-
-    max_tokens: int
-    name: str | None = None
-    regex: str | None = None
 
 
 @dataclass(frozen=True)
@@ -129,64 +123,14 @@ class Options:
         return next(token for token in (self.pad_token_id, *self.eos_token_id, 0) if token is not None)
 
 
-def plain(value: Any) -> Any:
-    """Tensors and arrays as Python values."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
-    value = plain(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {value!r}.")
-    if not low <= int(value) <= high:
-        raise ValueError(
-            f"{name} must be {f'at least {low}' if high == math.inf else f'from {low} to {high}'}, not {value}."
-        )
-    return int(value)
-
-
-def number(name: str, value: Any, low: float, high: float = math.inf, above: bool = False) -> float:
-    value = plain(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {value!r}.")
-    found = float(value)
-    if not (math.isfinite(found) and low <= found <= high) or (above and found == low):
-        bounds = f"{'(' if above or low == -math.inf else '['}{low:g}, {high:g}{')' if high == math.inf else ']'}"
-        raise ValueError(f"{name} must be a finite number in {bounds}, not {value}.")
-    return found
-
-
-def _choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-    return value
-
-
-def _several(value: Any) -> tuple[Any, ...]:
-    value = plain(value)
-    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
-
-
-def _all(name: str, value: Any, what: str, fits: Callable[[Any], Any]) -> tuple[Any, ...]:
-    if not all(map(fits, values := _several(value))):
-        raise TypeError(f"{name} must be a list of {what}, not {value!r}.")
-    return values
-
-
-def _having(name: str, value: Any, *methods: str) -> Any:
-    if not all(hasattr(value, method) for method in methods):
-        raise TypeError(f"{name} must be an object with {' and '.join(methods)} methods, not {value!r}.")
-    return value
-
-
 def _check(name: str, value: Any, vocab_size: int) -> Any:
     match name:
         case "method":
-            return _choice(name, value, METHODS)
+            return choice(name, value, METHODS)
         case "confidence":
-            return _choice(name, value, CONFIDENCES)
+            return choice(name, value, CONFIDENCES)
         case "do_sample" | "use_cache" | "compile" | "return_dict_in_generate":
-            return bool(_choice(name, value, (True, False)))
+            return bool(choice(name, value, (True, False)))
         case "block_size" | "steps" | "max_new_tokens" | "max_length" | "max_repeat" | "repetition_penalty_cap":
             return integer(name, value, 1)
         case "min_new_tokens" | "prefix_window" | "top_k" | "no_repeat_ngram_size" | "repetition_window" | "seed":
@@ -202,22 +146,22 @@ def _check(name: str, value: Any, vocab_size: int) -> Any:
         case "threshold":
             return number(name, value, -math.inf, 1)
         case "temperature":
-            each = tuple(number(name, one, 0) for one in _several(value))
+            each = tuple(number(name, one, 0) for one in several(value))
             return each[0] if isinstance(plain(value), numbers.Real) else each
         case "pad_token_id":
             return integer(name, value, 0, vocab_size - 1)
         case "eos_token_id" | "suppress_tokens":
-            return tuple(integer(name, token, 0, vocab_size - 1) for token in _several(value))
+            return tuple(integer(name, token, 0, vocab_size - 1) for token in several(value))
         case "stop_strings":
-            return _all(name, value, "non-empty strings", lambda text: isinstance(text, str) and text)
+            return list_of(name, value, "non-empty strings", lambda text: isinstance(text, str) and text)
         case "stopping_criteria" | "logits_processor":
-            return _all(name, value, "callables", callable)
+            return list_of(name, value, "callables", callable)
         case "streamer":
-            return _having(name, value, "put", "end")
+            return having(name, value, "put", "end")
         case "tokenizer":
-            return _having(name, value, "encode", "decode")
+            return having(name, value, "encode", "decode")
         case "scorer":
-            return value if callable(value) else _choice("scorer, if not a function,", value, ("python",))
+            return value if callable(value) else choice("scorer, if not a function,", value, ("python",))
     return value
 
 
@@ -353,28 +297,3 @@ def resolve(
     options = Options(**given)
     _check_together(options, checkpoint)
     return options
-
-
-def parse_scaffold(scaffold: Any) -> tuple[str | Slot, ...]:
-    """Fixed texts and slots. Neighbouring texts are joined."""
-    if not isinstance(scaffold, list | tuple) or not scaffold:
-        raise TypeError("scaffold must be a non-empty list of strings (fixed text), and numbers or dicts (slots).")
-    pieces: list[str | Slot] = []
-    for i, piece in enumerate(scaffold):
-        where = f"scaffold[{i}]"
-        if isinstance(piece, str):
-            if pieces and isinstance(pieces[-1], str):
-                pieces[-1] += piece
-            elif piece:
-                pieces.append(piece)
-            continue
-        entry = piece if isinstance(piece, Mapping) else {"max_tokens": piece}
-        if unknown := set(entry) - {"name", "max_tokens", "regex"}:
-            raise ValueError(f"{where} has the key {unknown.pop()!r}. A slot takes name, max_tokens and regex.")
-        slot = Slot(integer(f"{where}'s max_tokens", entry.get("max_tokens"), 1), entry.get("name"), entry.get("regex"))
-        if not isinstance(slot.name, str | None) or not isinstance(slot.regex, str | None):
-            raise TypeError(f"{where}'s name and regex must be strings.")
-        if slot.name is not None and any(isinstance(other, Slot) and other.name == slot.name for other in pieces):
-            raise ValueError(f"{where} repeats the name {slot.name!r}. Give each slot its own.")
-        pieces.append(slot)
-    return tuple(pieces)

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from .grammar import Grammar, Vocabulary, llguidance
-from .options import Options, Slot
+from .options import Options
+from .scaffold import Slot
 from .schemas import compile_schema, read_schema, satisfies, subschemas
 
 _tokenizer_lock = threading.Lock()  # split_special_tokens changes a fast tokenizer's state for a moment

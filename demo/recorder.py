@@ -4,14 +4,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 
-class Slot(NamedTuple):
+class Cell(NamedTuple):
     token: int
     committed: int | None  # the pass, from 1; None for a guess in an open slot
 
 
 class Frame(NamedTuple):
     number: int
-    slots: list[Slot]
+    slots: list[Cell]
 
 
 class Recorder:
@@ -28,7 +28,7 @@ class Recorder:
         slots = []
         for at, (token, sure) in enumerate(zip(settled + tokens, [True] * len(settled) + committed, strict=True)):
             since = earlier[at].committed if at in earlier and earlier[at].token == token else None
-            slots.append(Slot(token, (since or number) if sure else None))
+            slots.append(Cell(token, (since or number) if sure else None))
         self.frame = Frame(number, slots)
         self.show(self.frame)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from diffusion_lfm import calls, python_scorer
 from diffusion_lfm.merging import merge, merge_slots, merge_under_schema
-from diffusion_lfm.options import Slot
+from diffusion_lfm.scaffold import Slot
 from diffusion_lfm.selection import default_score, requested_function
 from helpers import EOS, PROMPT, Collector, batch, new_tokens, run
 
