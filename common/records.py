@@ -50,6 +50,10 @@ class Record:
     def question(self) -> Messages:
         return self.messages[:-1] if self.answered else self.messages
 
+    def check_fits(self, tokens: int, context: int | None) -> None:
+        if context and tokens > context:
+            raise ValueError(f"{self.where}: {tokens} tokens exceed the context of {context}. Shorten it.")
+
 
 def decode_text(data: bytes, name: str) -> str:
     """UTF-8, -16 or -32, with or without a byte order mark. Line ends become \\n."""

@@ -9,6 +9,7 @@ import pytest
 import torch
 from diffusion_lfm import DiffusionLFM, native, runtime, session, tuned
 from diffusion_lfm.backbone import CachedPath
+from diffusion_lfm.drafting import ALTERNATIVES
 from diffusion_lfm.prefix import Prefix, Span
 from helpers import ARCHITECTURES, PROMPT, backbone_tokens, load, new_tokens, run, tiny_backbone
 
@@ -171,7 +172,7 @@ def test_no_logits_are_computed_for_the_prompt(lfm, monkeypatch):
         tuned.TunedPath, "logits", lambda self, hidden: rows.append(len(hidden)) or logits(self, hidden)
     )
     short, long = (run(lfm, PROMPT * n, max_new_tokens=n, suppress_tokens=[2]).past_key_values for n in (15, 150))
-    assert max(rows) <= 1 + lfm.config.block_size
+    assert max(rows) <= 1 + lfm.config.block_size + ALTERNATIVES
     assert long.capacity <= 10 * short.capacity and long.tails[0].shape == short.tails[0].shape
 
 

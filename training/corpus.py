@@ -90,8 +90,7 @@ class Corpus:
             if messages[-1]["role"] != "assistant":
                 unanswered.append(Task(messages))
                 needed = len(self._prompt(unanswered[-1])) + self.recipe.max_new_tokens
-            if needed > self.context:
-                raise ValueError(f"{record.where}: {needed} tokens exceed the context of {self.context}. Shorten it.")
+            record.check_fits(needed, self.context)
         return unanswered
 
     def _generate(self, name: str, prompts: list[list[int]], temperatures: list[float], limit: int) -> list[list[int]]:
