@@ -11,6 +11,17 @@ from ..schemas import satisfies
 from .contenders import Case, Result
 
 
+def pass_bytes(backbone: Any, weight_bytes: float) -> float:
+    """The weights that a pass reads for one token. Experts are never packed, and only the chosen ones count."""
+    config, total = backbone.config, 0.0
+    for name, weight in backbone.named_parameters():
+        if ".experts." in name:
+            total += weight.nbytes * config.num_experts_per_tok / config.num_experts
+        elif config.tie_word_embeddings or weight is not backbone.get_input_embeddings().weight:
+            total += weight.numel() * weight_bytes
+    return total
+
+
 class Judge:
     def __init__(self, model: Any, scores: bool) -> None:
         self.model, self.scores = model, scores
@@ -43,7 +54,7 @@ class Judge:
             "first_token": result.first_token,
             "passes": result.passes,
             "denoising": result.denoising,
-            "bytes_read": result.passes * result.weight_bytes * self.model.backbone.num_parameters(),
+            "bytes_read": result.passes * pass_bytes(self.model.backbone, result.weight_bytes),
             "same": sum(a == b for a, b in zip(answers, baseline.tokens, strict=True)),
             "healthy": sum(map(is_healthy, answers)),
         }

@@ -34,7 +34,8 @@ def _overall(entry: dict[str, Any], baseline: Runs, bandwidth: float) -> dict[st
         "Same text": f"{_total(runs, 'same')}/{answers}",
     }
     if entry["peak_bytes"]:
-        row |= {"Peak": f"{entry['peak_bytes'] / 1e9:.2f} GB", "Start-up": f"{entry['startup_seconds']:.1f} s"}
+        row["Start-up"] = f"{entry['startup_seconds']:.1f} s, {entry['startup_peak_bytes'] / 1e9:.2f} GB"
+        row["Peak"] = f"{entry['peak_bytes'] / 1e9:.2f} GB"
     if "logprob" in runs[0]:
         row["Log-probability"] = f"{_ratio(runs, 'logprob', 'tokens'):.3f}"
         row["Healthy"] = f"{_ratio(runs, 'healthy', 'answers'):.0%}"

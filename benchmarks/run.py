@@ -109,6 +109,7 @@ def benchmark(args: Namespace, loading: dict[str, Any], threads: int) -> str:
             {
                 "spec": spec,
                 "startup_seconds": workers[i].startup,
+                "startup_peak_bytes": workers[i].startup_peak,
                 "peak_bytes": peaks[i],
                 "runs": [judge(case, result[i], result[0]) for case, result in zip(cases, results, strict=True)],
             }

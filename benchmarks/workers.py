@@ -59,6 +59,7 @@ class Worker:
             self.contender = build()
         self.run(replace(warm_up, max_new_tokens=1, schema=None) if warm_up.fork_at is None else warm_up)
         self.startup = time.perf_counter() - started if self.pool else None
+        self.startup_peak = self.peak()
         self.run(replace(warm_up, max_new_tokens=8) if warm_up.fork_at is None else warm_up)
 
     def run(self, case: Case) -> Result:

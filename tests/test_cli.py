@@ -4,10 +4,11 @@ import re
 import sys
 
 import pytest
+from diffusion_lfm.benchmarks.judge import pass_bytes
 from diffusion_lfm.cli import batch
 from diffusion_lfm.cli.main import main
 from diffusion_lfm.common.chat import prompt_ids, user
-from helpers import CONFORMANCE, backbone_tokens, tiny_tokenizer
+from helpers import CONFORMANCE, backbone_tokens, tiny_backbone, tiny_tokenizer
 
 QUESTIONS = ["one", "two, longer", "3", "four ünï", "five"]
 
@@ -126,6 +127,12 @@ def test_bench_writes_json_a_table_and_a_chart(cli, prompts, tmp_path):
     theirs, ours = (entry["runs"] for entry in json.loads((tmp_path / "quality.json").read_text())["contenders"])
     assert [run["same"] for run in ours] == [2, 2, 1] and [run["passes"] for run in theirs] == [8] * 3
     assert "| 5/5 |" in out and "speculative" in (tmp_path / "quality.svg").read_text()
+
+
+def test_bandwidth_counts_only_the_chosen_experts():
+    few, many = (pass_bytes(tiny_backbone("lfm2_moe", num_experts=count), 2) for count in (4, 8))
+    routers = 3 * 4 * 32 * 2  # layers * added experts * hidden * bytes
+    assert many - few == routers
 
 
 @pytest.mark.parametrize("command", ["generate", "chat", "self-test", "train", "bench", "demo"])
