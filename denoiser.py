@@ -23,6 +23,8 @@ from .prefix import MASK
 Attend = Callable[[Tensor, Attention], Tensor]
 """[tokens, heads + 2 * kv_heads, head_dim] -> [tokens, heads * head_dim], over the prefix and the canvas."""
 
+DENOISED = 3
+"""Open slots on a draft's canvas. Further on the cues decide, and the last slot's state serves as well."""
 MATCH_LENGTHS = (1, 2, 3, 4, 6, 10, 16)
 TARGET_TEMPERATURE = 0.5
 """The denoiser learns the backbone's distribution at this temperature, between greedy and sampled decoding."""

@@ -6,16 +6,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from .denoiser import TARGET_TEMPERATURE, Denoiser, as_text, copy_cues
+from .denoiser import DENOISED, TARGET_TEMPERATURE, Denoiser, as_text, copy_cues
 from .pacing import Pacer
 from .prefix import MASK
 from .rows import Row
 from .sampling import argmax
 from .session import Alternative, Session
 from .structure import Guide
-
-DENOISED = 3
-"""Open slots on an adapter's canvas. Further on the cues decide, and the last slot's state serves as well."""
 
 ALTERNATIVES = 6
 """At most, in one draft. Where rows are cheap, the floor alone would let in dozens."""

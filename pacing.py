@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from itertools import accumulate
 
+from .denoiser import DENOISED
 from .session import Engine
 
 TILE = 6
@@ -45,7 +46,7 @@ class Costs:
         return self._products(rows) + self.experts * (rows - 1)
 
     def denoising_pass(self, sequences: int) -> float:
-        return self.denoise * self._products(3 * sequences)
+        return self.denoise * self._products(DENOISED * sequences)
 
     def head_step(self, sequences: int) -> float:
         return self.head * self._products(sequences)

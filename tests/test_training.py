@@ -14,8 +14,11 @@ from diffusion_lfm.cli.main import main
 from diffusion_lfm.common.chat import prompt_ids, user
 from diffusion_lfm.common.records import Record
 from diffusion_lfm.denoiser import as_text, canvas_cues
+from diffusion_lfm.drafting import Draft, make_drafts
+from diffusion_lfm.pacing import Costs, Pacer
 from diffusion_lfm.prefix import MASK
 from diffusion_lfm.rows import Row
+from diffusion_lfm.sampling import Sampler
 from diffusion_lfm.session import Counts, Session
 from diffusion_lfm.training.batches import Canvas, collate
 from diffusion_lfm.training.corpus import Corpus, Example
@@ -107,6 +110,31 @@ def test_training_and_inference_give_the_same_logits(every_model, tmp_path, comp
         cues = torch.tensor(canvas_cues(as_text(row.prompt), canvas.slots))
         inferred.append(engine.denoiser.logits(states[: len(slots)][slots], cues[slots]))
     torch.testing.assert_close(trained, torch.cat(inferred), atol=0.02, rtol=0)  # traces are stored in fp16
+
+
+@torch.inference_mode()
+def test_a_long_draft_is_trained_as_it_is_made(lfm, tmp_path, monkeypatch):
+    ids = PROMPT + backbone_tokens(lfm, suppress_tokens=[EOS])
+    engine, options = lfm.runtime.engine(), lfm._prepare(torch.tensor([ids]), None, {"block_size": 6})[1]
+    row = Row(ids[:9], [], options, Sampler(0, 0, 1, 0, 0), tokens=[ids[9]])
+    session, seen = Session(engine, [row], Counts()), []
+    session.read({row: row.prompt})
+    session.keep()
+
+    def follow_the_answer(draft, logits, classes):
+        seen.append(logits)
+        draft.tokens.append(ids[10 + len(draft.tokens)])
+        draft.text, draft.growing = as_text(ids[: 10 + len(draft.tokens)]), len(draft.tokens) < 6
+
+    monkeypatch.setattr(Draft, "extend", follow_the_answer)
+    monkeypatch.setattr(Pacer, "should_step", lambda *args: True)
+    make_drafts(session, [row], Pacer(Costs()))
+
+    example, traces = Example(ids, 6), Traces(tmp_path)
+    traces.record(engine.path, [example], engine.denoiser.shape.layers)
+    objective = Objective(load(lfm.name_or_path).denoiser.float(), engine.path.backbone)
+    batch = collate([(example, [Canvas(8, [ids[9], *[MASK] * 6], True)])], traces, objective.denoiser)
+    torch.testing.assert_close(objective.logits(batch), torch.stack(seen), atol=0.02, rtol=0)
 
 
 @pytest.mark.parametrize("options", [["--depth", 0], ["--depth", 1, "--unshifted"]], ids=str)

@@ -1,5 +1,6 @@
 """Canvases cut from examples, laid out as the denoiser takes them at inference."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
@@ -7,14 +8,15 @@ from random import Random
 import torch
 from torch import Tensor
 
-from ..denoiser import Cue, Denoiser, canvas_cues
+from ..denoiser import DENOISED, Cue, Denoiser, canvas_cues, next_cue
 from ..prefix import MASK
 from .corpus import Example
 from .traces import Traces
 
 TOKENS_PER_EXAMPLE = 48
-DRAFT_LENGTHS = (3, 4, 4, 5, 6, 8, 8, 12)
-BLOCK_SHARE = 0.08  # of the canvases; they are longer than drafts, so about a fifth of the tokens
+DRAFT_LENGTHS = (3, 3, 3, 3, 4, 6, 8)
+BLOCK_SHARE = 0.06  # of the canvases; they are longer than drafts, so about a fifth of the tokens
+ANCHOR_TRIES = 2
 
 
 @dataclass(frozen=True)
@@ -25,13 +27,27 @@ class Canvas:
     slots: list[int]
     is_draft: bool  # a draft's head sees the tokens before each slot; a block's sees only the committed ones
 
+    @property
+    def denoised(self) -> list[int]:
+        """The slots that pass through the layers. The rest of a draft shares the state of the last one."""
+        return self.slots[: self.slots.index(MASK) + DENOISED] if self.is_draft else self.slots
+
+
+def _sample_anchor(example: Example, rng: Random) -> int:
+    """Most drafts start after a token that was not foreseen, so few start in the middle of a copy."""
+    for _ in range(ANCHOR_TRIES):
+        anchor = rng.randrange(example.start, len(example.ids) - 2)
+        if next_cue(example.text[: anchor + 1]).copy != example.ids[anchor + 1]:
+            break
+    return anchor
+
 
 def sample_canvas(example: Example, max_block_size: int, rng: Random) -> Canvas:
-    anchor = rng.randrange(example.start, len(example.ids) - 2)
+    anchor = _sample_anchor(example, rng)
     is_draft = rng.random() >= BLOCK_SHARE
     if is_draft:
-        lead = 1 if rng.random() < 0.92 else rng.randint(2, 5)  # a grammar may have forced several
-        shown = [True] * lead + [False] * min(rng.choice(DRAFT_LENGTHS), max_block_size)
+        lead = 1 if rng.random() < 0.94 else rng.randint(2, 5)  # a grammar may have forced several
+        shown = [True] * lead + [False] * rng.choice(DRAFT_LENGTHS)
     else:
         share = rng.choice((0.0, rng.random() * 0.3, rng.random() * 0.8))
         shown = [True, *(rng.random() < share for _ in range(rng.randint(1, max_block_size - 1)))]
@@ -76,7 +92,7 @@ def _targets(example: Example, canvas: Canvas) -> list[tuple[int, Cue, float, in
     found, depth = [], 0
     for slot, cue in enumerate(cues):
         if canvas.slots[slot] == MASK:
-            weight = max(0.85**depth, 0.3) * (1.0 if canvas.is_draft else 0.6)
+            weight = max(0.8**depth, 0.3) * (1.0 if canvas.is_draft else 0.6)
             found.append((slot, cue, weight, depth if canvas.is_draft else -1))
         depth = depth + 1 if canvas.slots[slot] == MASK else 0
     return found
@@ -86,15 +102,16 @@ def collate(items: Sequence[tuple[Example, list[Canvas]]], traces: Traces, denoi
     device = denoiser.gain.device
     rows: list[tuple[int, int, int, int]] = []
     targets: list[tuple[int, Cue, float, int]] = []
-    parts: dict[str, list[Tensor]] = {name: [] for name in ("taps", "keys", "values", "top_ids", "top_logprobs")}
+    parts: dict[str, list[Tensor]] = defaultdict(list)
     counts, number = [], 0
     for example, canvases in items:
         trace, first, teachers = traces[example], len(rows), []
         for canvas in canvases:
-            for slot, *target in _targets(example, canvas):
-                targets.append((len(rows) + slot - denoiser.shift, *target))  # type: ignore[arg-type]
+            denoised = canvas.denoised
+            for slot, cue, weight, depth in _targets(example, canvas):
+                targets.append((len(rows) + min(slot, len(denoised) - 1) - denoiser.shift, cue, weight, depth))
                 teachers.append(canvas.anchor + slot - example.start)
-            rows += [(token, number, slot, canvas.anchor) for slot, token in enumerate(denoiser.inputs(canvas.slots))]
+            rows += [(token, number, slot, canvas.anchor) for slot, token in enumerate(denoiser.inputs(denoised))]
             number += 1
         counts.append(len(rows) - first)
         anchors = [canvas.anchor for canvas in canvases]
