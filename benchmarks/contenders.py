@@ -100,35 +100,35 @@ def transformers(model: Any, options: dict[str, Any]) -> Contender:
     backbone, options = model.backbone, dict(options)
     options.pop("seed", None)
     options["do_sample"] = bool(options.get("temperature"))
-    passes = [0]
     forward = backbone.forward
     step = forward
     if options.pop("compile", False):  # as generate does on a GPU: the one-token step, over a cache of one size
         step = torch.compile(forward, dynamic=False)
         options |= {"cache_implementation": "static", "max_cache_len": 768}
 
-    def counted(**inputs: Any) -> Any:
-        passes[0] += 1
-        return (step if inputs["input_ids"].shape[1] == 1 else forward)(**inputs)
-
     def run(case: Case) -> Result:
-        result, passes[0] = Result(weight_bytes=model.dtype.itemsize), 0
+        result = Result(weight_bytes=model.dtype.itemsize)
         inputs = {name: torch.tensor(rows, device=model.device) for name, rows in pad_left(case.prompts).items()}
         processors = [_grammar_processor(model, case.schema)] if case.schema is not None else []
 
-        def note_token(ids: Tensor, scores: Tensor) -> Tensor:
-            result.saw_token()
-            return scores
+        @wraps(forward)
+        def counted(**inputs: Any) -> Any:
+            output = (step if inputs["input_ids"].shape[1] == 1 else forward)(**inputs)
+            if not result.passes:
+                output.logits[0, -1, 0].item()  # waits for an accelerator
+                result.saw_token()
+            result.passes += 1
+            return output
 
-        backbone.forward = wraps(forward)(counted)
+        backbone.forward = counted
         try:
             output = backbone.generate(
-                **inputs, max_new_tokens=case.max_new_tokens, logits_processor=[*processors, note_token], **options
+                **inputs, max_new_tokens=case.max_new_tokens, logits_processor=processors, **options
             )
         finally:
             del backbone.forward
         result.end()
-        result.tokens, result.passes = until_eos(output[:, inputs["input_ids"].shape[1] :], model), passes[0]
+        result.tokens = until_eos(output[:, inputs["input_ids"].shape[1] :], model)
         return result
 
     return run

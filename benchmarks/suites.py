@@ -7,15 +7,18 @@ from typing import Any
 
 _SAMPLED = "temperature=0.7,seed=0"
 _BLOCKS = "steps,steps=8,block_size=32,prefix_window=null"
+_RIVALS = [
+    *("transformers", "transformers,prompt_lookup_num_tokens=6", "transformers,compile=true"),
+    *("llama.cpp,type=F16", "llama.cpp,type=BF16", "llama.cpp,type=Q8_0"),
+    *("autoregressive", "autoregressive,compile=true", "speculative", "speculative,compile=true"),
+]
+_REUSE = [f"{method}{off}" for method in ("speculative", "threshold", "steps") for off in ("", ",use_cache=false")]
 
 SUITES = {
     "speed": ["transformers", "llama.cpp,type=F16", "autoregressive", "speculative", "speculative,compile=true"],
-    "everything": [
-        *("transformers", "transformers,prompt_lookup_num_tokens=6", "transformers,compile=true"),
-        *("llama.cpp,type=F16", "llama.cpp,type=BF16", "llama.cpp,type=Q8_0"),
-        *("autoregressive", "autoregressive,compile=true", "speculative", "speculative,compile=true"),
-        *("threshold", "steps", "speculative,use_cache=false", "threshold,use_cache=false", "steps,use_cache=false"),
-    ],
+    "rivals": _RIVALS,
+    "reuse": _REUSE,
+    "everything": list(dict.fromkeys(_RIVALS + _REUSE)),
     "batch": ["transformers", "autoregressive", "speculative", "speculative,compile=true"],
     "sampling": [f"autoregressive,{_SAMPLED}", f"speculative,{_SAMPLED}", f"speculative,{_SAMPLED},best_of=4"],
     "quality": [

@@ -4,7 +4,9 @@ import re
 import sys
 
 import pytest
+from diffusion_lfm.benchmarks.contenders import Case, Result
 from diffusion_lfm.benchmarks.judge import pass_bytes
+from diffusion_lfm.benchmarks.workers import torch_contender
 from diffusion_lfm.cli import batch
 from diffusion_lfm.cli.main import main
 from diffusion_lfm.common.chat import prompt_ids, user
@@ -127,6 +129,15 @@ def test_bench_writes_json_a_table_and_a_chart(cli, prompts, tmp_path):
     theirs, ours = (entry["runs"] for entry in json.loads((tmp_path / "quality.json").read_text())["contenders"])
     assert [run["same"] for run in ours] == [2, 2, 1] and [run["passes"] for run in theirs] == [8] * 3
     assert "| 5/5 |" in out and "speculative" in (tmp_path / "quality.svg").read_text()
+
+
+def test_the_first_token_is_timed_after_the_prefill(shared_model, monkeypatch):
+    """Prompt lookup calls logits processors before any pass."""
+    model, events = shared_model("llama"), []
+    monkeypatch.setattr(Result, "saw_token", lambda self: events.append("token"))
+    with model.backbone.lm_head.register_forward_hook(lambda *args: events.append("pass")):
+        result = torch_contender(model, "transformers,prompt_lookup_num_tokens=3")(Case("all", [[5, 6, 7, 5, 6]], 4))
+    assert events[:2] == ["pass", "token"] and result.passes == events.count("pass")
 
 
 def test_bandwidth_counts_only_the_chosen_experts():
