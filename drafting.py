@@ -17,8 +17,8 @@ from .structure import Guide
 ALTERNATIVES = 6
 """At most, in one draft. Where rows are cheap, the floor alone would let in dozens."""
 
-HOPES = (0.6, 0.4, 0.25, 0.15)
-"""The chances that one more step of the head typically adds, as shares of the chance of the draft so far."""
+FRESH, CARRIED = 0.45, 0.45
+"""A slot's confidence is typically FRESH plus CARRIED times the confidence of the slot before."""
 
 
 @dataclass(eq=False)
@@ -40,6 +40,7 @@ class Draft:
     alternatives: dict[Alternative, float] = field(default_factory=dict)  # each with its chance
     growing: bool = True
     chance: float = 1.0  # that all of it holds
+    promise: float = 1.0  # the confidence to expect of the next slot
     steps: int = 0  # of the head
 
     def __post_init__(self) -> None:
@@ -49,6 +50,11 @@ class Draft:
     @property
     def chances(self) -> list[float]:
         return [*self.token_chances, *self.alternatives.values()]
+
+    @property
+    def hopes(self) -> list[float]:
+        """The chances that one more step of the head may add, or open the way to."""
+        return [self.chance * self.promise**ahead for ahead in (1, 2, 3)]
 
     def cut(self, least: float) -> None:
         """Drop what is less likely than `least`. No token is likelier than one that it depends on."""
@@ -72,6 +78,7 @@ class Draft:
         token = best if ids is None else int(ids[best])
         chances = logits.softmax(dim=-1)[: len(named)].mul_(self.chance)
         before, self.chance = self.chance, float(chances[best])
+        self.promise = FRESH + CARRIED * self.chance / before
         added = []
         if self.chance > self.floor and token not in row.repeats([*self.tokens, MASK], len(self.tokens)):
             picked, forced = self.guide.advance(token, None) if self.guide else ([token], [])
@@ -84,7 +91,7 @@ class Draft:
         self.tokens += added
         self.text += as_text(added)
         self.token_chances += [self.chance] * len(added)
-        self.growing = bool(added) and len(self.tokens) < self.limit and self.chance * HOPES[0] > self.floor
+        self.growing = bool(added) and len(self.tokens) < self.limit and self.chance * self.promise > self.floor
         return added
 
     def _add_alternatives(self, chances: Tensor, ids: Tensor | None) -> None:
@@ -123,9 +130,7 @@ def make_drafts(session: Session, rows: list[Row], pacer: Pacer) -> dict[Row, Dr
         while growing:
             _step(denoiser, growing)
             growing = {draft: own for draft, own in growing.items() if draft.growing}
-            if not pacer.should_step(
-                len(rows), chances(), [draft.chance * hope for draft in growing for hope in HOPES]
-            ):
+            if not pacer.should_step(len(rows), chances(), [hope for draft in growing for hope in draft.hopes]):
                 break
     else:
         for draft, logits in zip(states, session.logits(list(states.values())), strict=True):
