@@ -26,6 +26,7 @@ from diffusion_lfm.training.objective import Objective
 from diffusion_lfm.training.prompts import derived_tasks
 from diffusion_lfm.training.recipe import Recipe
 from diffusion_lfm.training.traces import Traces
+from diffusion_lfm.training.trainer import Trainer
 from helpers import EOS, PROMPT, ROOT, backbone_tokens, load, new_tokens, run, save_backbone, tiny_backbone
 from safetensors.torch import load_file
 from transformers import AutoModel
@@ -208,13 +209,16 @@ def test_other_folders_and_other_runs_are_left_alone(base, unbroken, tmp_path, c
     assert main(command(base, unbroken, *SHORT, "--seed", 1)) == 1 and "seed=0, not 1" in capsys.readouterr().err
 
 
-def test_a_checkpoint_of_format_version_1_resumes(tmp_path):
-    """The fixture stopped at step 2 of 4."""
-    folder = ROOT / "tests/format-1"
+def test_a_checkpoint_of_format_version_1_resumes(tmp_path, monkeypatch):
+    """The fixture stopped at step 2 of 4. What the trainer holds before each step is saved, to compare."""
+    folder, batch = ROOT / "tests/format-1", Trainer.batch
+    monkeypatch.setattr(Trainer, "batch", lambda self: self.save(tmp_path / f"before-{self.step}") or batch(self))
     shutil.copytree(folder / "stopped-run", tmp_path / "work")
     assert main(command(folder / "backbone", tmp_path, *json.loads((folder / "train.json").read_text()))) == 0
-    resumed, whole = (load_file(place / "diffusion.safetensors") for place in (tmp_path, folder / "repository"))
-    torch.testing.assert_close(resumed, whole, atol=0.02, rtol=0.02)
+    assert sorted(file.name for file in tmp_path.glob("before-*")) == ["before-2", "before-3"]
+    stopped = load_file(folder / "stopped-run/checkpoint.safetensors")
+    torch.testing.assert_close(load_file(tmp_path / "before-2"), stopped, atol=0, rtol=0)
+    assert load(tmp_path).checkpoint.kind == "adapter"
 
 
 @pytest.mark.slow
