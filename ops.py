@@ -93,7 +93,7 @@ def fuse(weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     if len(weights) == 1 and weights[0].dtype == dtype:
         return weights[0]
     sizes = [len(weight) for weight in weights]
-    memory = mmap.mmap(-1, sum(weight.numel() for weight in weights) * dtype.itemsize)
+    memory = mmap.mmap(-1, sum(sizes) * weights[0].shape[1] * dtype.itemsize, access=mmap.ACCESS_COPY)
     fused = torch.frombuffer(memory, dtype=dtype).view(sum(sizes), -1)
     for part, weight in zip(fused.split(sizes), weights, strict=True):
         part.copy_(weight)
