@@ -25,7 +25,7 @@ enum { LANES = 16, WIDE = 2, FLOAT_TILE = 12, INTEGER_TILE = 6 };
 #elif defined(AVX2)
 #include <immintrin.h>
 #define INSTRUCTION_SET "avx2"
-enum { LANES = 8, WIDE = 2, FLOAT_TILE = 6, INTEGER_TILE = 5 };
+enum { LANES = 8, WIDE = 2, FLOAT_TILE = 6, INTEGER_TILE = 6 };
 #elif defined(NEON)
 #include <arm_neon.h>
 #define INSTRUCTION_SET "neon"
@@ -183,6 +183,7 @@ INLINE vec sigmoid(vec x) { return 1.0f / (1.0f + exponential(-x)); }
 #endif
 
 #if defined(DOT_UNSIGNED)
+#define EACH_DOT ROLLED /* unrolled, the sums are reordered, and spill */
 enum { DOT8_OFFSET = 128 };
 INLINE ivec dot8(ivec sums, uvec w, uvec x) { return DOT_UNSIGNED(sums, w ^ 0x80808080, x); }
 INLINE ivec dot4(ivec sums, uvec w, uvec x) { return DOT_UNSIGNED(sums, w, x); }
@@ -197,18 +198,27 @@ typedef __m256i Bytes;
 #define X86(name) _mm256_##name
 INLINE Bytes signed_as(Bytes x, Bytes w) { return _mm256_sign_epi8(x, w); }
 #endif
+#define EACH_DOT UNROLLED
 enum { DOT8_OFFSET = 0 };
+
+/* Hides a sum from the compiler, which would otherwise reorder the additions, and run out of registers. */
+INLINE ivec pinned(ivec sums) {
+    __asm__ volatile("" : "+v"(sums));
+    return sums;
+}
+
 INLINE ivec widen4(ivec sums) { return (ivec)X86(madd_epi16)((Bytes)sums, X86(set1_epi16)(1)); }
 
 INLINE ivec dot4(ivec sums, uvec w, uvec x) {
-    return (ivec)X86(add_epi16)((Bytes)sums, X86(maddubs_epi16)((Bytes)w, (Bytes)x));
+    return pinned((ivec)X86(add_epi16)((Bytes)sums, X86(maddubs_epi16)((Bytes)w, (Bytes)x)));
 }
 
 /* With an offset, two products could overflow their 16 bits. So the weights' signs move to the inputs. */
 INLINE ivec dot8(ivec sums, uvec w, uvec x) {
-    return sums + widen4((ivec)X86(maddubs_epi16)(X86(abs_epi8)((Bytes)w), signed_as((Bytes)x, (Bytes)w)));
+    return pinned(sums + widen4((ivec)X86(maddubs_epi16)(X86(abs_epi8)((Bytes)w), signed_as((Bytes)x, (Bytes)w))));
 }
 #else
+#define EACH_DOT ROLLED
 enum { DOT8_OFFSET = 0 };
 INLINE ivec dot8(ivec sums, uvec w, uvec x) {
 #if defined(NEON) && defined(__ARM_FEATURE_DOTPROD)

@@ -53,16 +53,19 @@ INLINE void add_integers(Format format, int rows, const uint8_t *group, const Ro
         UNROLLED (int v = 0; v < WIDE; v++)
             dots[r][v] = (ivec){0} + (format == Q8_0 && DOT8_OFFSET != 0 ? x[r].offset : 0);
     fetch(ahead, 1);
-    ROLLED (int unit = 0; unit < steps; unit++) { /* unrolled, the integer sums are reordered, and spill */
+    EACH_DOT (int unit = 0; unit < steps; unit++) {
         fetch(ahead, PANEL * 4 / LINE);
-        /* A byte of a 4-bit block holds inputs k and k + 16. */
-        UNROLLED (int half = 0; half < halves; half++)
-            UNROLLED (int r = 0; r < rows; r++)
-                UNROLLED (int v = 0; v < WIDE; v++) {
-                    const uvec w = units[unit * WIDE + v], inputs = (uvec){0} + x[r].words[unit + 4 * half];
-                    if (format == Q8_0) dots[r][v] = dot8(dots[r][v], w, inputs);
-                    else dots[r][v] = dot4(dots[r][v], w >> 4 * half & 0x0f0f0f0f, inputs);
-                }
+        UNROLLED (int half = 0; half < halves; half++) { /* a byte of a 4-bit block holds inputs k and k + 16 */
+            uvec weights[WIDE];
+            UNROLLED (int v = 0; v < WIDE; v++)
+                weights[v] = format == Q8_0 ? units[unit * WIDE + v] : units[unit * WIDE + v] >> 4 * half & 0x0f0f0f0f;
+            UNROLLED (int r = 0; r < rows; r++) {
+                const uvec inputs = (uvec){0} + x[r].words[unit + 4 * half];
+                UNROLLED (int v = 0; v < WIDE; v++)
+                    if (format == Q8_0) dots[r][v] = dot8(dots[r][v], weights[v], inputs);
+                    else dots[r][v] = dot4(dots[r][v], weights[v], inputs);
+            }
+        }
     }
     UNROLLED (int v = 0; v < WIDE; v++) {
         const vec scale = header_scale(format, headers[v]), lowest = -scale * header_zero(format, headers[v]);
