@@ -35,6 +35,9 @@ from .model.vision import NO_TOWER, Vision, sees
 logger = logging.getLogger("diffusion_lfm")
 
 COMPILED: dict[str, type[Backend]] = {"cpu": NativeBackend, "cuda": GraphBackend}
+WORTH_RECALLING = 250e6
+"""An adapter weighs copies itself, and the context's memory adds a few percent of tokens to its drafts. That repays the
+Python only where a pass reads more weights than this, and where the memory outlives a request."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +70,10 @@ class Parts:
             drafter = ContextDrafter(backend, BlockDrafter(backend, self.drafter.describe(backend.backbone)))
         elif self.mask_embedding is not None:  # it takes a whole pass, and the pacer must see whether that alone pays
             drafter = MergedDrafter(backend, self.shift)
-        else:  # an adapter's head weighs copies itself, and what the context would add to that costs as much
-            drafter = denoiser or ContextDrafter(backend)
+        elif denoiser and not (backend.invariant and backend.backbone.active_parameters() > WORTH_RECALLING):
+            drafter = denoiser
+        else:
+            drafter = ContextDrafter(backend, denoiser)
         return Engine(backend, drafter, denoiser, self.shift)
 
 

@@ -7,6 +7,7 @@ from random import Random
 
 import pytest
 import torch
+from diffusion_lfm.engine import runtime
 from diffusion_lfm.engine.backends.base import PassCosts
 from diffusion_lfm.engine.backends.torch_backend import TorchBackend
 from diffusion_lfm.engine.drafters import history
@@ -194,6 +195,21 @@ def test_copies_and_a_trained_drafters_guesses_share_a_tree(loaded):
     ContextDrafter(backend, Trained(backend)).grow([draft], Pacer(PassCosts.estimate(), ContextDrafter.costs))
     assert {(50, 5, 6), (5, 6)} <= {tuple(map(ord, branch)) for branch in draft.branches()}
     assert draft.tokens == [50, 5, 6]
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.3, "seed": 3}, {"pacing": False}], ids=str)
+def test_a_large_backbones_adapter_draws_on_earlier_requests(adapter_folder, options, monkeypatch):
+    alone = run(load(adapter_folder("lfm2")), **LONG, **options)
+    monkeypatch.setattr(runtime, "WORTH_RECALLING", 0)
+    model = load(adapter_folder("lfm2"))
+    *_, last = outputs = [run(model, **LONG, **options) for _ in range(3)]
+    assert all(torch.equal(output.sequences, alone.sequences) for output in outputs)
+    assert last.stats["drafter"] == "adapter" and last.stats["denoising_steps"]
+    if "pacing" in options:
+        assert counts(last) == counts(alone)
+    else:
+        assert last.stats["forward_passes"] < alone.stats["forward_passes"]
 
 
 def test_a_cut_leaves_a_tree():
