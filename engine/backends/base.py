@@ -30,6 +30,7 @@ class PassCosts:
 
     curve: tuple[tuple[int, float], ...]  # rows and their cost; straight between the points, and on from the last two
     experts: float = 0.0  # on top, for each row: it wakes experts of its own
+    seconds: float | None = None  # of the unit, where the curve was measured
 
     @classmethod
     def estimate(cls, near: float = 0.01, sweep: float = 0.0, far: float = 0.01, experts: float = 0.0) -> "PassCosts":

@@ -3,6 +3,7 @@
 Autoregression is the check of an empty tree.
 """
 
+from contextlib import nullcontext
 from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -46,8 +47,9 @@ class Speculation(Rule[Draft]):
             before = len(sequence.tokens)
             with sequence.isolated():
                 paths[sequence] = self._verify(sequence, rows[sequence])
-            if ranks and sequence in self.states:
-                self.states[sequence].learn(sequence.tokens[before:], best[sequence])
+            if self.pacer and ranks and sequence in self.states:
+                with self.pacer.working():
+                    self.states[sequence].learn(sequence.tokens[before:], best[sequence])
         accepted = sum(len(path) for sequence, path in paths.items() if sequence in self.states)
         drafts = [self.states.pop(sequence) for sequence in hidden if sequence in self.states]
         chances = chances_of(drafts)
@@ -70,7 +72,8 @@ class Speculation(Rule[Draft]):
         )
         greedy, count, best = all(sequence.takes_the_best for sequence in hidden), max(ranks, 1), {}
         if greedy or ranks:
-            found = iter(self.backend.best(logits, count))
+            with self.pacer.working() if self.pacer and not greedy else nullcontext():
+                found = iter(self.backend.best(logits, count))
             best = {sequence: list(islice(found, size)) for sequence, size in zip(hidden, sizes, strict=True)}
         if greedy:
             return {one: [Pick(row[1], row[0], *[row[1 + count]] * 3) for row in best[one]] for one in hidden}, best
@@ -120,19 +123,25 @@ class Speculation(Rule[Draft]):
         wanting = [one for one in wanting if not one.owed]
         if not (drafter and pacer and wanting):
             return
-        pays, floor = pacer.should_draft(len(wanting)), pacer.floor(len(wanting))
-        drafts = {one: self._open(one, drafter, floor) for one in wanting if pays or not one.options.pacing}
+        pays = pacer.should_draft(len(wanting))
+        if drafting := [one for one in wanting if pays or not one.options.pacing]:
+            with pacer.working():
+                self.states |= self._draft(drafting, drafter, pacer, len(wanting))
+
+    def _draft(self, sequences: list[Sequence], drafter: Drafter, pacer: Pacer, sharing: int) -> dict[Sequence, Draft]:
+        """`sharing` sequences will be in the pass that checks these."""
+        drafts = {one: self._open(one, drafter, pacer.floor(sharing)) for one in sequences}
         drafts = {sequence: draft for sequence, draft in drafts.items() if drafter.can_draft(draft)}
         if not drafts:
-            return
+            return {}
         drafter.grow(list(drafts.values()), pacer)
         self.counts.denoising_steps += drafter.denoises
         self.counts.forward_passes += drafter.full_depth
         if paced := [draft for draft in drafts.values() if draft.paced]:
-            _, least = pacer.best_cut(len(wanting), chances_of(paced))
+            _, least = pacer.best_cut(sharing, chances_of(paced))
             for draft in paced:
                 draft.cut(least)
-        self.states |= drafts
+        return drafts
 
     def _open(self, sequence: Sequence, drafter: Drafter, floor: float) -> Draft:
         o, sampler, tokens = sequence.options, sequence.sampler, list(sequence.tokens)

@@ -1,7 +1,9 @@
 """How much to draft, from the costs of passes and drafts, and the acceptance so far."""
 
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -9,7 +11,11 @@ from ..backends.base import PassCosts
 from .draft import Draft
 
 LEAST_CHANCE = 0.03
-LONGEST_PAUSE = 32
+
+# Drafting stops while it is in debt. These are in rounds of plain decoding.
+ALLOWANCE = 0.005
+"""What drafts may lose in a round, on average, for the sake of noticing when they would win again."""
+FIRST_CREDIT, MOST_CREDIT, MOST_DEBT = 0.8, 4.0, 0.5
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,8 @@ class Pacer:
         self.costs, self.drafting = costs, drafting
         self.speedup = 1.4  # over plain decoding, as a running mean
         self.accepted = self.expected = 4.0  # drafted tokens, with a prior that the drafter is calibrated
-        self.pause, self.next_pause = 0, 2
+        self.credit = FIRST_CREDIT
+        self._worked = 0.0  # seconds on drafts, since the last record
         self._row_costs: dict[int, float] = {}
 
     def _price(self, sequences: int) -> float:
@@ -64,24 +71,32 @@ class Pacer:
         return sum(max(hope, 0) for hope in hopes) > self.step_price(len(drafts))
 
     def should_draft(self, sequences: int) -> bool:
-        if self.pause:
-            self.pause -= 1
-            return False
-        costs = self.costs
-        return costs.full_pass(2 * sequences) < 1.9 * costs.full_pass(sequences)  # or even sure drafts gain nothing
+        """Ask once in a round."""
+        self.credit, costs = min(self.credit + ALLOWANCE, MOST_CREDIT), self.costs
+        dear = costs.full_pass(2 * sequences) >= 1.9 * costs.full_pass(sequences)  # even sure drafts gain nothing
+        return self.credit >= 0 and not dear
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Around all that is done for drafts outside the backbone's pass. Waiting for a core does not count."""
+        started = time.thread_time()
+        yield
+        self._worked += time.thread_time() - started
+
+    def _drafting(self, sequences: int, steps: int) -> float:
+        """What the last drafts cost: by the clock where passes were timed too, and elsewhere by the estimates."""
+        costs, own, worked, self._worked = self.costs, self.drafting, self._worked, 0.0
+        if costs.seconds:
+            return worked / costs.seconds
+        return own.denoise * costs.products(own.rows * sequences) + steps * own.head * costs.products(sequences)
 
     def record(self, sequences: int, steps: int, chances: list[float], accepted: int) -> None:
         """A round made `steps` head steps to draft tokens with these chances, of which `accepted` held."""
-        costs = self.costs
-        drafting = self.drafting.denoise * costs.products(self.drafting.rows * sequences)
-        drafting += steps * self.drafting.head * costs.products(sequences)
-        spent = costs.full_pass(sequences + len(chances)) + drafting
-        speedup = (sequences + accepted) / sequences * costs.full_pass(sequences) / spent
-        self.speedup += 0.1 * (speedup - self.speedup)
+        spent = self.costs.full_pass(sequences + len(chances)) + self._drafting(sequences, steps)
+        rounds = spent / self.costs.full_pass(sequences)
+        self.speedup += 0.1 * ((1 + accepted / sequences) / rounds - self.speedup)
         self.accepted = 0.95 * self.accepted + accepted + 0.2
         self.expected = 0.95 * self.expected + sum(chances) + 0.2
-        # If drafts are losing, try again later, and ever more rarely. For free ones, the cut is enough.
-        if drafting and self.speedup < 1 and speedup < 1:
-            self.pause, self.next_pause = self.next_pause, min(2 * self.next_pause, LONGEST_PAUSE)
-        elif self.speedup >= 1:
-            self.next_pause = 2
+        # By what such drafts bring on average, so that a little bad luck does not stop good ones.
+        usual = sum(chances) * self.accepted / self.expected
+        self.credit = max(self.credit + 1 + usual / sequences - rounds, -MOST_DEBT)

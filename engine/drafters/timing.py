@@ -17,7 +17,7 @@ from .base import Drafter
 from .draft import ALTERNATIVES, Draft
 from .pacing import DraftCosts, Pacer
 
-LADDER = (1, 3, 4, 5, 6, 7, 9, 12, 13, 18, 32)
+LADDER = (1, 2, 3, 4, 5, 6, 7, 9, 12, 13, 18, 32)
 """Rows to time a pass at. It has both sides of each size at which a kernel's tile is full."""
 CONTEXT, LONG_DRAFT = 48, 6
 SWEEPS, SECONDS = 3, 1.0
@@ -34,13 +34,15 @@ def calibrate(backend: Backend, drafter: Drafter, trusting: bool) -> None:
         entry = Entry("costs", label, *known)
     stored = entry.read() if entry and trusting else None
     if stored and (stored["quiet"] or time.time() < stored["when"] + RETRY_SECONDS):
-        backend.costs, drafter.costs = PassCosts(tuple(map(tuple, stored["pass"]))), DraftCosts(*stored["draft"])
+        backend.costs = PassCosts(tuple(map(tuple, stored["pass"])), seconds=stored["seconds"])
+        drafter.costs = DraftCosts(*stored["draft"])
         return
     started, worked = time.perf_counter(), time.process_time()
     backend.costs, drafter.costs = measure(backend, drafter)
     quiet = time.process_time() - worked > 0.85 * torch.get_num_threads() * (time.perf_counter() - started)
     if entry:
-        entry.write({"pass": backend.costs.curve, "draft": astuple(drafter.costs), "quiet": quiet, "when": time.time()})
+        costs = {"pass": backend.costs.curve, "seconds": backend.costs.seconds, "draft": astuple(drafter.costs)}
+        entry.write({**costs, "quiet": quiet, "when": time.time()})
 
 
 def _timed(work: Callable[[], object]) -> float:
@@ -71,6 +73,7 @@ def measure(backend: Backend, drafter: Drafter) -> tuple[PassCosts, DraftCosts]:
         slot.cache.commit(output, [range(CONTEXT)])
         started = time.perf_counter()
         while len(passes) < SWEEPS or time.perf_counter() < started + SECONDS:
+            check(1)  # straight after the longest pass, this takes up to a fifth longer than in decoding
             passes.append([_timed(partial(check, rows)) for rows in LADDER])
             if timed:
                 short.append(draft(1))
@@ -80,7 +83,8 @@ def measure(backend: Backend, drafter: Drafter) -> tuple[PassCosts, DraftCosts]:
     medians = list(map(median, zip(*passes, strict=True)))
     above, below = accumulate(medians, max), reversed(list(accumulate(reversed(medians), min)))
     seconds = [(high + low) / 2 for high, low in zip(above, below, strict=True)]
-    costs = PassCosts(tuple((rows, own / seconds[0]) for rows, own in zip(LADDER, seconds, strict=True)))
+    curve = tuple((rows, own / seconds[0]) for rows, own in zip(LADDER, seconds, strict=True))
+    costs = PassCosts(curve, seconds=seconds[0])
     if not timed:
         return costs, drafter.costs
     (quick, few), (slow, many) = (sorted(times)[len(times) // 2] for times in (short, long))
