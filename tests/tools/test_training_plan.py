@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from diffusion_lfm.engine.hub.eight_bits import from_bytes, rounded, to_bytes
+from diffusion_lfm.engine.model.backbone import Backbone
 from diffusion_lfm.engine.model.batch import MASK
 from diffusion_lfm.tools.cli.main import main
 from diffusion_lfm.tools.training import budget, estimate, run
@@ -16,6 +17,7 @@ from diffusion_lfm.tools.training.batches import Canvas, collate
 from diffusion_lfm.tools.training.example import Example
 from diffusion_lfm.tools.training.held_out import DRAFT, evaluate
 from diffusion_lfm.tools.training.objective import Objective
+from diffusion_lfm.tools.training.optimizer import RotatedAdam
 from diffusion_lfm.tools.training.recipe import Recipe
 from diffusion_lfm.tools.training.start import Saved, plan_shape, random_denoiser
 from diffusion_lfm.tools.training.traces import Tracer, Traces
@@ -155,6 +157,22 @@ def test_matrices_are_stored_in_a_byte_and_saved_again_as_they_are(shared_model,
     tensors = {"rounded": rounded(matrix), "other": matrix.bfloat16()}
     assert [one.dtype for one in to_bytes(tensors).values()] == [torch.int8, torch.bfloat16, torch.bfloat16]
     torch.testing.assert_close(from_bytes(to_bytes(tensors)), tensors, atol=0, rtol=0)
+
+
+def test_a_step_disturbs_a_narrow_denoiser_no_more_on_a_wider_backbone():
+    def disturbance(wide):
+        torch.manual_seed(0)
+        backbone = Backbone(tiny_backbone("llama", hidden_size=wide))
+        shape = plan_shape(backbone, Recipe(hidden_size=8), None)
+        denoiser = random_denoiser(shape, backbone, [Example(PROMPT, 1)], 0)
+        optimizer, states = RotatedAdam(denoiser), torch.randn(denoiser.context.weight.shape[1])
+        before = denoiser.context.weight @ states
+        (before.sum() + sum(0 * weight.sum() for weight in denoiser.parameters())).backward()
+        optimizer.param_groups[0]["lr"] = 0.01
+        optimizer.step()
+        return (denoiser.context.weight @ states - before).norm().item()
+
+    assert disturbance(256) == pytest.approx(disturbance(64), rel=0.2)
 
 
 @pytest.mark.parametrize("name", ["llama", "narrow"])
