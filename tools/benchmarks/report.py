@@ -176,10 +176,11 @@ def chart(report: dict[str, Any]) -> str:
     for i, (spec, speed) in enumerate(speeds.items()):
         y, length = 42 + 30 * i, 400 * speed / max(speeds.values())
         colour = "#9aa3ad" if spec.startswith(("transformers", "llama.cpp")) else "#2563eb"
+        label = f"{speed:.{1 if speed < 100 else 0}f} ({speed / first:.1f}x)"
         parts += [
             f'<text x="{left - 10}" y="{y + 16}" text-anchor="end">{escape(spec.replace(",", ", "))}</text>',
             f'<rect x="{left}" y="{y}" width="{length:.0f}" height="22" rx="3" fill="{colour}"/>',
-            f'<text x="{left + length + 8:.0f}" y="{y + 16}">{speed:.0f} ({speed / first:.1f}x)</text>',
+            f'<text x="{left + length + 8:.0f}" y="{y + 16}">{label}</text>',
         ]
     return svg(left + 500, 52 + 30 * len(speeds), "sans-serif", parts)
 
