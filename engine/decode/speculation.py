@@ -130,7 +130,8 @@ class Speculation(Rule[Draft]):
 
     def _draft(self, sequences: list[Sequence], drafter: Drafter, pacer: Pacer, sharing: int) -> dict[Sequence, Draft]:
         """`sharing` sequences will be in the pass that checks these."""
-        drafts = {one: self._open(one, drafter, pacer.floor(sharing)) for one in sequences}
+        floor = pacer.floor(sharing)
+        drafts = {one: self._open(one, drafter, floor) for one in sequences}
         drafts = {sequence: draft for sequence, draft in drafts.items() if drafter.can_draft(draft)}
         if not drafts:
             return {}

@@ -89,5 +89,4 @@ def measure(backend: Backend, drafter: Drafter) -> tuple[PassCosts, DraftCosts]:
         return costs, drafter.costs
     (quick, few), (slow, many) = (sorted(times)[len(times) // 2] for times in (short, long))
     step = max(slow - quick, 0) / (many - few) if many > few else 0
-    denoise = (quick - few * step) / costs.products(drafter.costs.rows)
-    return costs, replace(drafter.costs, denoise=denoise / seconds[0], head=step / seconds[0])
+    return costs, replace(drafter.costs, head=step / seconds[0])  # the pacer clocks whole drafts itself

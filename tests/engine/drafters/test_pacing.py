@@ -65,6 +65,10 @@ def test_bad_luck_does_not_stop_good_drafts():
 
 def test_drafts_that_cost_nothing_never_pause():
     assert play(Pacer(CPU, DraftCosts(denoise=0)), 200, [0.02], Random(0)) == (1, 200)
+    pacer = Pacer(CPU, DraftCosts(denoise=0))
+    for _ in range(50):
+        assert pacer.should_draft(1)
+        pacer.record(1, 0, [0.6, 0.3], 0)
 
 
 def test_where_passes_were_timed_the_clock_prices_drafts(monkeypatch):
