@@ -16,6 +16,8 @@ LEAST_CHANCE = 0.03
 ALLOWANCE = 0.005
 """What drafts may lose in a round, on average, for the sake of noticing when they would win again."""
 FIRST_CREDIT, MOST_CREDIT, MOST_DEBT = 0.8, 4.0, 0.5
+SETTLED = 0.1
+"""The part of the tokens that were credited, and never came, that a round takes back."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Pacer:
         self.speedup = 1.4  # over plain decoding, as a running mean
         self.accepted = self.expected = 4.0  # drafted tokens, with a prior that the drafter is calibrated
         self.credit = FIRST_CREDIT
+        self._shortfall = 0.0  # tokens credited, less those accepted
         self._worked = 0.0  # seconds on drafts, since the last record
         self._row_costs: dict[int, float] = {}
 
@@ -74,7 +77,8 @@ class Pacer:
         """Ask once in a round."""
         self.credit, costs = min(self.credit + ALLOWANCE, MOST_CREDIT), self.costs
         dear = costs.full_pass(2 * sequences) >= 1.9 * costs.full_pass(sequences)  # even sure drafts gain nothing
-        return self.credit >= 0 and not dear
+        free = not (costs.seconds or self.drafting.denoise)  # the cut then saves all that a pause would
+        return (self.credit >= 0 or free) and not dear
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -97,6 +101,8 @@ class Pacer:
         self.speedup += 0.1 * ((1 + accepted / sequences) / rounds - self.speedup)
         self.accepted = 0.95 * self.accepted + accepted + 0.2
         self.expected = 0.95 * self.expected + sum(chances) + 0.2
-        # By what such drafts bring on average, so that a little bad luck does not stop good ones.
+        # Drafts are credited with what such drafts bring on average, so that a little bad luck does not stop good ones.
         usual = sum(chances) * self.accepted / self.expected
-        self.credit = max(self.credit + 1 + usual / sequences - rounds, -MOST_DEBT)
+        self._shortfall += usual - accepted
+        self._shortfall -= (settled := SETTLED * self._shortfall)
+        self.credit = max(self.credit + 1 + (usual - settled) / sequences - rounds, -MOST_DEBT)

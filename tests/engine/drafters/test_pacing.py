@@ -58,6 +58,21 @@ def test_useless_drafts_lose_little_and_good_ones_resume(denoise, sequences):
     assert play(pacer, 600, [0.9, 0.8, 0.7] * sequences, rng, sequences)[1] > 450
 
 
+def test_losing_drafts_pause_ever_longer_and_winning_ones_resume():
+    pacer = Pacer(CPU, ADAPTER)
+
+    def drafted_rounds(accepted):
+        count = 0
+        for _ in range(300):
+            if pacer.should_draft(1):
+                pacer.record(1, 2, [0.6, 0.3], accepted)
+                count += 1
+        return count
+
+    assert drafted_rounds(accepted=0) < 30
+    assert drafted_rounds(accepted=2) > 200
+
+
 def test_bad_luck_does_not_stop_good_drafts():
     for seed in range(50):
         assert play(Pacer(CPU, ADAPTER), 40, [0.6, 0.35, 0.2], Random(seed))[1] == 40
