@@ -50,7 +50,7 @@ class Corpus:
         self.items = [item for record in ordered for item in self._items(record)]
         usual = 0 if records else ENDLESS if recipe.minutes else DEFAULT_WRITTEN
         count = usual if recipe.write_prompts is None else recipe.write_prompts
-        self.fresh = -(-count // (2 if not records else 8 if self.revision < 2 else 3))
+        self.fresh = -(-count // (8 if records and self.revision < 2 else 2))
         self.derived = count - self.fresh
 
     def __len__(self) -> int:
