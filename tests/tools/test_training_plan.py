@@ -60,6 +60,15 @@ def test_the_estimate_comes_first_and_a_small_disk_is_refused(base, tmp_path, mo
     assert len(re.findall(r"held out: [\d.]+ tokens per pass", capsys.readouterr().err)) > 3
 
 
+def test_one_slow_try_does_not_mislead_the_estimate(base, tmp_path, monkeypatch):
+    costs, original = [], run.estimate
+    monkeypatch.setattr(run, "estimate", lambda *args: costs.append(original(*args)) or costs[-1])
+    for seconds in ([1, 1, 1], [50, 1, 1]):
+        monkeypatch.setattr("diffusion_lfm.tools.training.estimate.repeat", lambda *_, s=seconds, **__: s)
+        assert train(base, tmp_path / str(seconds[0]), *STEPS) == 0
+    assert costs[0].answer_seconds == costs[1].answer_seconds
+
+
 def test_a_stopped_run_loads_and_goes_on(base, tmp_path, monkeypatch):
     batch = Trainer.batch
     with monkeypatch.context() as patch:

@@ -3,8 +3,11 @@
 import shutil
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from random import Random
+from statistics import median
+from timeit import repeat
 from typing import Any
 
 import torch
@@ -19,6 +22,7 @@ from .objective import Objective
 from .start import random_denoiser
 
 TRIED_PROMPT, TRIED_ANSWER, TRIED_EXAMPLES = 16, 32, 12
+TRIES = 3  # one alone can take several times as long, above all the first
 OPTIMISER = 1.3  # a step's time, over that of its passes
 CHECKPOINT = 40  # bytes for a weight: it, its moments and its bases in fp32, twice while the file is replaced
 EPOCHS = 4
@@ -79,12 +83,12 @@ def _size(size: float) -> str:
 def estimate(model: Any, corpus: Corpus, shape: DenoiserShape) -> Estimate:
     """Times a few passes over random tokens, and the denoiser's on a part of a batch."""
     rng, tracer, workers = Random(0), corpus.traces.tracer, processes().num_processes
-    backbone, started = tracer.backend.backbone, time.perf_counter()
+    backbone = tracer.backend.backbone
     ids = [rng.randrange(backbone.config.vocab_size) for _ in range(max(BATCH, TRIED_PROMPT + TRIED_ANSWER))]
     ids = [0 if model.reads_images and token == model.vision().placeholder else token for token in ids]
     options = {"max_new_tokens": 2, "min_new_tokens": 2, "compile": corpus.compiled}
-    answer_batch(model, [[token] for token in ids[:BATCH]], **options)
-    per_token = (time.perf_counter() - started) / (2 * BATCH)
+    write = partial(answer_batch, model, [[token] for token in ids[:BATCH]], **options)
+    per_token = median(repeat(write, number=1, repeat=TRIES)) / (2 * BATCH)
 
     example = Example(ids, TRIED_PROMPT - 1)
     trace = {name: tensor.clone() for name, tensor in tracer.read(example).items()}
