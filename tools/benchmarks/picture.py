@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from html import escape
-from pathlib import Path
 
 from ...modeling_diffusion_lfm import DiffusionLFMForCausalLM
+from .. import SHIPPED
 from ..chat import answer_batch, prompt_ids, user
 from ..demo.recorder import Frame, Recorder
 from .report import svg
@@ -33,7 +33,7 @@ def draw(frames: list[Frame], decode: Callable[[list[int]], str]) -> str:
 
 
 if __name__ == "__main__":
-    model = DiffusionLFMForCausalLM.from_pretrained(Path(__file__).resolve().parents[1])
+    model = DiffusionLFMForCausalLM.from_pretrained(SHIPPED)
     tokenizer, frames = model.default_tokenizer(), list[Frame]()
     answer_batch(model, [prompt_ids(tokenizer, user(PROMPT))], streamer=Recorder(frames.append))
     print(draw(frames, tokenizer.decode), end="")
