@@ -13,8 +13,12 @@ from torch import Tensor
 from ...model.memory import allocate
 from . import abi
 
-# Through this, torch's own OpenMP runtime takes a limit for the calling thread alone.
-_limit_torch = getattr(ctypes.CDLL(torch._C.__file__), "omp_set_num_threads", lambda threads: None)
+# Through these, the libraries in torch take a limit for the calling thread alone. MKL follows OpenMP's only until it is
+# given its own, as by `torch.set_num_threads`. It returns the limit that it had.
+_limit_openmp, _limit_mkl = (
+    getattr(ctypes.CDLL(torch._C.__file__), name, lambda threads: 0)
+    for name in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local")
+)
 
 
 class _Caller(threading.local):
@@ -32,12 +36,14 @@ def own_the_cores() -> Iterator[None]:
     """Keep torch on one thread. Its others would spin after each operation, on the cores that the engine needs."""
     outer = _caller.threads
     _caller.threads = threads = outer or torch.get_num_threads()
-    _limit_torch(1)
+    _limit_openmp(1)
+    mkl_threads = _limit_mkl(1)
     try:
         yield
     finally:
         _caller.threads = outer
-        _limit_torch(1 if outer else threads)
+        _limit_openmp(1 if outer else threads)
+        _limit_mkl(mkl_threads)
 
 
 def seconds_in_c() -> float:

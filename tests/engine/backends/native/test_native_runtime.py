@@ -4,6 +4,7 @@ import importlib.util
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from diffusion_lfm.engine.model.batch import MASK, ROOT, Segment
 from helpers import PROMPT, VOCABULARY, backbone_tokens, load, new_tokens, python, run, tiny_backbone, wrap
 
 pytestmark = pytest.mark.cpu
+
+THREADS = Path("/proc/self/task")
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +97,29 @@ def test_idle_workers_sleep(wide, three_threads):
 
     new_tokens(wide)
     assert any(used_while_waiting() < 0.0005 for _ in range(100))
+
+
+@pytest.mark.skipif(not THREADS.is_dir(), reason="this system does not list a process's threads")
+@pytest.mark.parametrize("operation", [torch.relu, torch.log, lambda x: x @ x], ids=["openmp", "vector", "blas"])
+def test_torch_starts_no_threads_beside_the_engine(lfm, three_threads, operation):
+    """They would spin on its cores. A thread gets a team of its own at its first parallel operation."""
+    backend, x = lfm.engine().backend, torch.ones(512, 512)
+
+    def threads_started():
+        before = set(THREADS.iterdir())
+        operation(x)
+        return set(THREADS.iterdir()) - before
+
+    def within_and_after():
+        with backend.running():
+            with backend.running():
+                nested = threads_started()
+            within = nested | threads_started()
+        return within, threads_started()
+
+    with ThreadPoolExecutor(1) as pool:
+        within, after = pool.submit(within_and_after).result()
+    assert not within and after
 
 
 def test_python_threads_share_the_pool(wide, three_threads):
