@@ -21,7 +21,7 @@ from diffusion_lfm.tools.records import Record
 from diffusion_lfm.tools.training.batches import Canvas, collate
 from diffusion_lfm.tools.training.corpus import Corpus
 from diffusion_lfm.tools.training.example import Example
-from diffusion_lfm.tools.training.objective import Objective
+from diffusion_lfm.tools.training.objective import Objective, quick_products
 from diffusion_lfm.tools.training.prompts import derived_tasks
 from diffusion_lfm.tools.training.recipe import Recipe
 from diffusion_lfm.tools.training.traces import Tracer, Traces
@@ -271,3 +271,12 @@ def test_a_mended_mistake_does_not_need_another_folder(base, tmp_path, capsys):
     assert main(arguments) == 1 and "line 2" in capsys.readouterr().err
     file.write_text("Hi")
     assert main(arguments) == 0
+
+
+def test_quick_products_stay_in_fp32_and_leave_torch_as_it_was():
+    a, b = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0))
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    with quick_products():
+        found = a @ b
+    assert (found - a.double() @ b.double()).abs().max() < 1e-3  # in bf16 it is over 0.1
+    assert torch.backends.mkldnn.matmul.fp32_precision == before

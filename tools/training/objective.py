@@ -1,5 +1,8 @@
 """The denoiser's loss on a batch: cross-entropy to the backbone's sharpened distribution."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,6 +14,22 @@ from ...engine.model.denoiser import TARGET_TEMPERATURE, Denoiser, Function, Net
 from ...engine.model.description import Projection
 from .batches import Batch
 from .traces import unit
+
+
+@contextmanager
+def quick_products() -> Iterator[None]:
+    """Give fp32 products to oneDNN on AMD's AVX-512 cores, where MKL reaches half its speed.
+
+    Allowing bf16 is torch's only switch for that. oneDNN keeps fp32 all the same, unless the CPU has AMX.
+    """
+    cpu, products = torch.cpu.get_capabilities(), torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = products.fp32_precision
+    if cpu.get("avx512_bf16") and not cpu.get("amx_tile"):
+        products.fp32_precision = "bf16"
+    try:
+        yield
+    finally:
+        products.fp32_precision = before
 
 
 def differentiable(projection: Projection) -> Function:

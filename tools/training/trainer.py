@@ -21,7 +21,7 @@ from .batches import TOKENS_PER_EXAMPLE, Batch, collate, sample_canvases
 from .budget import Budget
 from .example import Example
 from .held_out import evaluate
-from .objective import Objective
+from .objective import Objective, quick_products
 from .optimizer import RotatedAdam
 from .recipe import Recipe
 from .traces import Traces
@@ -75,6 +75,7 @@ class Trainer:
         """From 0 to 1, by the steps or by the clock, whichever is ahead."""
         return max(self.step / self.steps, self.budget.trained() if self.budget else 0)
 
+    @quick_products()
     def _update(self, objective: Objective, done: float) -> float:
         """One step. The rate has a short warm-up, and then goes down to nothing in a straight line."""
         loss, _ = objective(self.batch())
