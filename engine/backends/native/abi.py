@@ -17,7 +17,7 @@ FAULTS = {
 
 
 class Format(IntEnum):
-    F32, F16, BF16, Q8_0, Q4_0, INT4 = range(6)
+    F32, F16, BF16, BF12, Q8_0, Q4_0, INT4 = range(7)
 
 
 def _struct(name: str, *groups: tuple[Any, str]) -> Any:
@@ -29,7 +29,7 @@ Resources = _struct("Resources", (Address, "scratch"), (Size, "bytes threads"))
 Projection = _struct(
     "Projection",
     (Address, "panels gain bias squares"),
-    (Size, "format inputs outputs gated count normed"),
+    (Size, "format inputs outputs gated count strays normed"),
     (Real, "eps"),
 )
 Norm = _struct("Norm", (Address, "weight"), (Real, "eps"))
@@ -86,6 +86,8 @@ FUNCTIONS = {
     "packed_bytes": (_to(Projection),),
     "checksum": (Address, Size, _to(ctypes.c_uint64)),
     "pack": (_to(Projection), Size, Size, Size, Address, Address),
+    "count_strays": (_to(Projection), _to(Size)),
+    "squeeze": (_to(Projection), _to(Projection)),
     "quantize": (Size, Address, Address, Size, Size, Address),
     "project": (_to(Projection), Address, Size, Address),
     "find_best": (Address, Size, Size, Size, Address),

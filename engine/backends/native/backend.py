@@ -1,5 +1,6 @@
 """The native backend: a whole pass is one call into C, and gives the same bits whatever else is in it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -22,6 +23,9 @@ from .builder import Builder, expect
 from .kernels import own_the_cores, rows_for_c
 from .packer import Packer
 from .stack import NativeStack
+
+SQUEEZED_FROM = {"avx512": 1e9}
+"""For an instruction set, the active parameters from which bf16 is held in 12 bits. docs/native.md says why."""
 
 
 class NativeProjection:
@@ -64,11 +68,12 @@ class NativeBackend(Backend):
         super().__init__(backbone, NativeOps(Builder(Packer(self.kernels), rounding=backbone.quantized)))
         description, entry = describe(backbone), None
         self.kv_dtype = torch.float16 if backbone.quantized else torch.float32
+        squeezing = backbone.active_parameters() >= SQUEEZED_FROM.get(self.kernels.instruction_set, math.inf)
         with own_the_cores():
             if backbone.label:
-                self.identity = digest(self.kernels.build, identify(backbone.model, self.kernels))
+                self.identity = digest(self.kernels.build, squeezing, identify(backbone.model, self.kernels))
                 entry = Entry("packed", backbone.label, self.identity)
-            with Packer(self.kernels, entry, backbone.large) as packer:
+            with Packer(self.kernels, entry, backbone.large, squeezing) as packer:
                 self.builder = builder = Builder(packer, squares=squares)
                 self._stack = NativeStack(builder, description.layers, backbone.rotary, self.kv_dtype, backbone.taps)
                 table = head = builder.projection(description.head, hidden, size)

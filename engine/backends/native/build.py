@@ -29,6 +29,7 @@ UNITS = (
     "pool",
     "product",
     "quantize",
+    "squeeze",
 )
 SOURCES = tuple(str(FOLDER / f"{unit}.c") for unit in UNITS)
 FLAGS = ("-std=c11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fvisibility=hidden")

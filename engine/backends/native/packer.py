@@ -20,6 +20,8 @@ from .kernels import Kernels, address
 
 SLAB = 64 << 20
 """Matrices lie one after another in slabs of at least this size, in the order in which a pass reads them."""
+SQUEEZED = 0.78
+"""The most bytes that a matrix may take in BF12, as a share of BF16's. More would be too many strays to add quickly."""
 _DTYPES = {Format.BF16: torch.bfloat16, Format.F16: torch.float16, Format.F32: torch.float32}
 _NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
 
@@ -56,14 +58,16 @@ class Packer:
     """Given an `entry`, it is a context: matrices come from there while they are whole, and go there at its end.
     They are mapped, so a start copies nothing, and processes with the same model share its memory.
 
-    A `large` model's mapped weights leave memory as soon as they are packed.
+    A `large` model's mapped weights leave memory as soon as they are packed. If `squeezing`, bf16 is held in 12 bits.
     """
 
-    def __init__(self, kernels: Kernels, entry: Entry | None = None, large: bool = False) -> None:
-        self.kernels, self.entry, self.large, self.bytes = kernels, entry, large, 0
+    def __init__(
+        self, kernels: Kernels, entry: Entry | None = None, large: bool = False, squeezing: bool = False
+    ) -> None:
+        self.kernels, self.entry, self.large, self.squeezing, self.bytes = kernels, entry, large, squeezing, 0
         self._slab = self._mapped = _NOTHING  # what is left of each
-        self._placed: list[tuple[Format, Tensor]] = []
-        self._stored: list[list[int]] = []  # each matrix's format and checksum
+        self._placed: list[tuple[Any, Tensor]] = []
+        self._stored: list[list[int]] = []  # each matrix's format, strays and checksum
         self._sources: MappedFiles | None = None
 
     def __enter__(self) -> "Packer":
@@ -75,40 +79,37 @@ class Packer:
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
         if self.entry and error is None and len(self._stored) < len(self._placed):
-            facts = [[int(format), self.kernels.checksum(panels)] for format, panels in self._placed]
+            facts = [[one.format, one.strays, self.kernels.checksum(panels)] for one, panels in self._placed]
             self.entry.write(facts, [panels.numpy() for _, panels in self._placed], self.bytes)
         self.entry, self._sources, self._stored, self._mapped = None, None, [], _NOTHING
 
-    def _take(self, size: int) -> Tensor:
+    def _size(self, projection: Any) -> int:
+        return -(-self.kernels.library.packed_bytes(projection) // ALIGNMENT) * ALIGNMENT
+
+    def _take(self, projection: Any) -> Tensor:
+        size = self._size(projection)
         if len(self._slab) < size:
             self._slab = allocate(max(size, SLAB))
         taken, self._slab = self._slab[:size], self._slab[size:]
         return taken
 
-    def _read(self, size: int, checksum: int) -> Tensor | None:
-        """The next stored matrix. Once one is damaged, the rest are not trusted."""
-        taken, self._mapped = self._mapped[:size], self._mapped[size:]
-        if len(taken) == size and self.kernels.checksum(taken) == checksum:
-            return taken
-        self._stored = []
+    def _read(self, found: Any) -> Tensor | None:
+        """The next stored matrix, if there is one. Once one is damaged, the rest are not trusted."""
+        if len(self._placed) < len(self._stored):
+            found.format, found.strays, checksum = self._stored[len(self._placed)]
+            size = self._size(found)
+            taken, self._mapped = self._mapped[:size], self._mapped[size:]
+            if len(taken) == size and self.kernels.checksum(taken) == checksum:
+                return taken
+            self._stored = []
         return None
 
-    def place(self, weights: Sequence[Matrix], gated: bool = False) -> Any:
-        """Matrices [out, in], or [experts, out, in], side by side -> a bare projection, which lives as long as this."""
-        (*stacked, _, inputs), outputs = weights[0].shape, sum(weight.shape[-2] for weight in weights)
-        if any([*one.shape[:-2], one.shape[-1]] != [*stacked, inputs] for one in weights) or outputs % (1 + gated):
-            raise ValueError(f"Matrices of the shapes {[list(one.shape) for one in weights]} can't stand side by side.")
-        stored = self._stored[len(self._placed)] if len(self._placed) < len(self._stored) else None
-        format, count = Format(stored[0]) if stored else choose_format(weights), stacked[0] if stacked else 1
-        found = abi.Projection(format=format, inputs=inputs, outputs=outputs // (1 + gated), gated=gated, count=count)
-        size = -(-self.kernels.library.packed_bytes(found) // ALIGNMENT) * ALIGNMENT
-        read = self._read(size, stored[1]) if stored else None
-        panels = self._take(size) if read is None else read
-        found.panels, self.bytes = panels.data_ptr(), self.bytes + size
-        self._placed.append((format, panels))
-        if read is not None:
-            return found
-        for index in range(count):
+    def _pack(self, found: Any, weights: Sequence[Matrix]) -> Tensor:
+        found.format = format = choose_format(weights)
+        squeezing = self.squeezing and format == Format.BF16
+        panels = allocate(self._size(found)) if squeezing else self._take(found)
+        found.panels = panels.data_ptr()
+        for index in range(found.count):
             first = 0
             for weight in weights:
                 rows, order = _rows(weight, index, format)
@@ -116,4 +117,31 @@ class Packer:
                 first += len(rows)
         if self._sources:
             self._sources.release(weight.data for weight in weights)
+        return self._squeeze(found, panels) if squeezing else panels
+
+    def _squeeze(self, found: Any, panels: Tensor) -> Tensor:
+        """Move a matrix in BF16 to the slab: in BF12, if that suits it."""
+        wide, strays = abi.Projection.from_buffer_copy(found), abi.Size()
+        self.kernels.call("count_strays", wide, strays)
+        found.format, found.strays = Format.BF12, strays.value
+        if self._size(found) > SQUEEZED * len(panels):
+            found.format = Format.BF16
+            return self._take(found).copy_(panels)
+        squeezed = self._take(found)
+        found.panels = squeezed.data_ptr()
+        self.kernels.call("squeeze", wide, found)
+        return squeezed
+
+    def place(self, weights: Sequence[Matrix], gated: bool = False) -> Any:
+        """Matrices [out, in], or [experts, out, in], side by side -> a bare projection, which lives as long as this."""
+        (*stacked, _, inputs), outputs = weights[0].shape, sum(weight.shape[-2] for weight in weights)
+        if any([*one.shape[:-2], one.shape[-1]] != [*stacked, inputs] for one in weights) or outputs % (1 + gated):
+            raise ValueError(f"Matrices of the shapes {[list(one.shape) for one in weights]} can't stand side by side.")
+        count = stacked[0] if stacked else 1
+        found = abi.Projection(inputs=inputs, outputs=outputs // (1 + gated), gated=gated, count=count)
+        panels = self._read(found)
+        if panels is None:
+            panels = self._pack(found, weights)
+        found.panels, self.bytes = panels.data_ptr(), self.bytes + len(panels)
+        self._placed.append((found, panels))
         return found

@@ -24,9 +24,10 @@ typedef struct {
     int64_t bytes, threads;
 } Resources;
 
-/* Weights come in blocks of GROUP inputs. Q8_0 and Q4_0 are GGUF's. INT4 is Q4_0 with a zero point in its header. */
+/* Weights come in blocks of GROUP inputs. Q8_0 and Q4_0 are GGUF's. INT4 is Q4_0 with a zero point in its header.
+ * BF12 holds BF16's values in 12 bits: see `squeeze.h`. */
 enum { GROUP = 32 };
-typedef enum { F32, F16, BF16, Q8_0, Q4_0, INT4 } Format;
+typedef enum { F32, F16, BF16, BF12, Q8_0, Q4_0, INT4 } Format;
 
 /* y = W (norm(x) * gain) + bias. If `gated`, W has 2 * outputs rows, and y is silu(first half) * second half. */
 typedef struct {
@@ -34,7 +35,8 @@ typedef struct {
     const float *gain, *bias; /* each may be NULL */
     float *squares;           /* if not NULL, [inputs]: gets the squares of what W is multiplied with, added */
     int64_t format, inputs, outputs, gated;
-    int64_t count; /* of matrices: 1, or one for each expert. 0 marks a projection that a layer lacks. */
+    int64_t count;  /* of matrices: 1, or one for each expert. 0 marks a projection that a layer lacks. */
+    int64_t strays; /* for BF12: the most that a panel has */
     int64_t normed;
     double eps;
 } Projection;
@@ -162,6 +164,10 @@ API int64_t checksum(const Resources *resources, const void *data, int64_t bytes
 API int64_t packed_bytes(const Projection *projection);
 API int64_t pack(const Resources *resources, const Projection *projection, int64_t matrix, int64_t first, int64_t count,
                  const void *rows, const int64_t *order);
+
+/* BF12 is not packed from rows, but from a whole projection in BF16. The first gives the `strays` that it will need. */
+API int64_t count_strays(const Resources *resources, const Projection *wide, int64_t *strays);
+API int64_t squeeze(const Resources *resources, const Projection *wide, const Projection *narrow);
 
 /* weights: [rows][groups * GROUP] -> blocks of Q8_0 or INT4. The error at each input counts by its `importance`. */
 API int64_t quantize(const Resources *resources, int64_t format, const float *weights, const float *importance,

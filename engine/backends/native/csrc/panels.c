@@ -5,7 +5,7 @@
 
 typedef struct {
     uint8_t *panel;
-    int64_t unit, header; /* a row's place among PANEL */
+    int64_t unit, row; /* its place among PANEL units, and among PANEL of anything else */
 } Place;
 
 static Place locate(const Projection *p, int64_t matrix, int64_t row) {
@@ -34,7 +34,7 @@ INLINE void pack_as(Format format, const Packing *job, int64_t item) {
             const int64_t row = job->order ? job->order[first + i] : first + i;
             const uint8_t *from = job->rows + (row * groups + group) * block_bytes(format);
             uint8_t *to = places[i].panel + group * PANEL * block_bytes(format);
-            if (is_integer(format)) memcpy(to + units * PANEL * size + places[i].header * 2, from, 2);
+            if (is_integer(format)) memcpy(to + units * PANEL * size + places[i].row * 2, from, 2);
             for (int64_t unit = 0; unit < units; unit++)
                 memcpy(to + (unit * PANEL + places[i].unit) * size, from + header_bytes(format) + unit * size, size);
         }
@@ -48,6 +48,7 @@ static void pack_rows(const void *job, int64_t item, int thread) {
     case Q8_0: pack_as(Q8_0, job, item); break;
     case Q4_0:
     case INT4: pack_as(Q4_0, job, item); break;
+    case BF12: break; /* `squeeze` makes it */
     }
 }
 
@@ -65,7 +66,7 @@ static void read_block(Format format, const uint8_t *group, Place place, float w
     const int64_t size = unit_bytes(format), step = PANEL * size;
     const uint8_t *unit = group + place.unit * size;
     if (is_integer(format)) {
-        const hvec header = {*(const uint16_t *)(group + block_units(format) * step + place.header * 2)};
+        const hvec header = {*(const uint16_t *)(group + block_units(format) * step + place.row * 2)};
         const float scale = header_scale(format, header)[0], zero = header_zero(format, header)[0];
         for (int k = 0; k < GROUP; k++) {
             const uint8_t byte = unit[(format == Q8_0 ? k : k % 16) / 4 * step + k % 4];
@@ -73,6 +74,13 @@ static void read_block(Format format, const uint8_t *group, Place place, float w
         }
     } else if (format == F32) {
         for (int k = 0; k < GROUP; k++) weights[k] = *(const float *)(unit + k * step);
+    } else if (format == BF12) {
+        const int64_t vector = place.row / LANES, lane = place.row % LANES;
+        for (int k = 0; k < GROUP; k++) {
+            const uvec *words = (const uvec *)(group + k / 4 * 3 * step) + vector / 2;
+            const uvec codes = k % 4 < 3 ? words[k % 4 * WORDS] : fourth_codes(words);
+            weights[k] = from_bfloat(codes[lane] >> vector % 2 * 16 & CODE);
+        }
     } else {
         uint16_t halves[GROUP];
         for (int k = 0; k < GROUP; k++) halves[k] = *(const uint16_t *)(unit + k * step);
@@ -90,4 +98,9 @@ void read_row(const Projection *p, int64_t row, float *weights) {
         read_block(p->format, place.panel + k / GROUP * PANEL * block_bytes(p->format), place, block);
         memcpy(weights + k, block, least(GROUP, p->inputs - k) * sizeof(float));
     }
+    if (p->format != BF12) return;
+    const Trailer *trailer = (const Trailer *)(place.panel + groups_bytes(p));
+    for (int64_t k = 0; k < p->inputs; k++) weights[k] = weights[k] * power_of_two(LIFT) * trailer->scales[place.row];
+    for (const Stray *it = trailer->strays; it < trailer->strays + trailer->count; it++)
+        if (it->place == place.row) weights[it->input] = from_bfloat(it->weight);
 }

@@ -2,24 +2,33 @@
  *
  * A panel has PANEL rows of the matrix, one in each lane of WIDE vectors, so no sum crosses lanes. It is a series of
  * groups, each with one block of every row: first the blocks' units, as [unit][PANEL], and then their headers, as
- * [PANEL]. A unit is one float, or four bytes of integers.
+ * [PANEL]. A unit is one float, or four bytes of integers. A panel in BF12 ends with a trailer.
  */
 #pragma once
 
 #include "engine.h"
-#include "simd.h"
+#include "squeeze.h"
 
 INLINE int is_integer(Format format) { return format >= Q8_0; }
 INLINE int64_t header_bytes(Format format) { return is_integer(format) ? 2 : 0; }
-INLINE int64_t unit_bytes(Format format) { return format == F16 || format == BF16 ? 2 : 4; }
-INLINE int64_t block_units(Format format) { return !is_integer(format) ? GROUP : format == Q8_0 ? 8 : 4; }
+INLINE int64_t unit_bytes(Format format) { return format == F32 || is_integer(format) ? 4 : 2; }
+
+INLINE int64_t block_units(Format format) {
+    if (is_integer(format)) return format == Q8_0 ? 8 : 4;
+    return format == BF12 ? GROUP / 4 * 3 : GROUP;
+}
+
 INLINE int64_t block_bytes(Format format) { return header_bytes(format) + block_units(format) * unit_bytes(format); }
 
 /* In a gated matrix, the vectors are gates and values by turns. */
 INLINE int64_t panel_outputs(const Projection *p) { return p->gated ? PANEL / 2 : PANEL; }
 INLINE int64_t panel_count(const Projection *p) { return pieces_of(p->outputs, panel_outputs(p)); }
 INLINE int64_t group_count(const Projection *p) { return pieces_of(p->inputs, GROUP); }
-INLINE int64_t panel_bytes(const Projection *p) { return group_count(p) * PANEL * block_bytes(p->format); }
+INLINE int64_t groups_bytes(const Projection *p) { return group_count(p) * PANEL * block_bytes(p->format); }
+
+INLINE int64_t panel_bytes(const Projection *p) {
+    return groups_bytes(p) + (p->format == BF12 ? round_up(sizeof(Trailer) + p->strays * sizeof(Stray), LINE) : 0);
+}
 
 INLINE uint8_t *panel_at(const Projection *p, int64_t matrix, int64_t panel) {
     return p->panels + (matrix * panel_count(p) + panel) * panel_bytes(p);

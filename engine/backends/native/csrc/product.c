@@ -62,7 +62,8 @@ static void lay_out(const void *argument, int64_t item, int thread) {
     const int64_t size = input_bytes(p->format), inputs = p->inputs;
     for (int64_t r = 0; r < tile.rows; r++) {
         const float *x = job->x + (job->sources ? job->sources[tile.first + r] : tile.first + r) * inputs;
-        const float scale = p->normed ? inverse_rms(x, inputs, p->eps) : 1, *gain = p->gain;
+        const float lift = p->format == BF12 ? power_of_two(LIFT) : 1;
+        const float scale = (p->normed ? inverse_rms(x, inputs, p->eps) : 1) * lift, *gain = p->gain;
         uint8_t *to = job->inputs + tile.first * row_bytes(p) + r * size;
         for (int64_t first = 0; first < inputs; first += GROUP, to += tile.rows * size) {
             vec block[GROUP / LANES];
@@ -108,10 +109,23 @@ typedef void Kernel(int64_t rows, const uint8_t *panel, int64_t groups, const ui
 KERNEL(F32)
 KERNEL(F16)
 KERNEL(BF16)
+KERNEL(BF12)
 KERNEL(Q8_0)
 KERNEL(Q4_0)
 KERNEL(INT4)
-static Kernel *const kernels[] = {kernel_F32, kernel_F16, kernel_BF16, kernel_Q8_0, kernel_Q4_0, kernel_INT4};
+static Kernel *const kernels[] = {kernel_F32,  kernel_F16,  kernel_BF16, kernel_BF12,
+                                  kernel_Q8_0, kernel_Q4_0, kernel_INT4};
+
+/* The sums of a tile over BF12's codes -> those over its weights. x: [groups][rows][GROUP], lifted. */
+INLINE void apply_trailer(const Trailer *trailer, const float *x, int64_t rows, vec sums[][WIDE]) {
+    for (int64_t r = 0; r < rows; r++)
+        UNROLLED (int v = 0; v < WIDE; v++) sums[r][v] *= load(trailer->scales + v * LANES);
+    for (const Stray *it = trailer->strays; it < trailer->strays + trailer->count; it++) {
+        const float *inputs = x + it->input / GROUP * rows * GROUP + it->input % GROUP;
+        for (int64_t r = 0; r < rows; r++)
+            ((float *)sums[r])[it->place] += inputs[r * GROUP] * power_of_two(-LIFT) * from_bfloat(it->weight);
+    }
+}
 
 /* One row's sums for a panel -> its outputs. */
 INLINE void finish(const Projection *p, int64_t panel, const vec sums[WIDE], float *y, int adding) {
@@ -145,7 +159,10 @@ static void sweep_panel(const void *argument, int64_t item, int thread) {
                 __builtin_prefetch(
                     (const void *)((uintptr_t)(y + r * p->outputs) + (panel * panel_outputs(p) + at) * sizeof *y), 1);
         vec sums[FLOAT_TILE][WIDE];
-        kernels[p->format](tile.rows, weights, groups, job->inputs + tile.first * row_bytes(p), sums, ahead, advance);
+        const uint8_t *x = job->inputs + tile.first * row_bytes(p);
+        kernels[p->format](tile.rows, weights, groups, x, sums, ahead, advance);
+        if (p->format == BF12)
+            apply_trailer((const Trailer *)(weights + groups_bytes(p)), (const float *)x, tile.rows, sums);
         for (int64_t r = 0; r < tile.rows; r++) finish(p, panel, sums[r], y + r * p->outputs, job->adding);
     }
 }

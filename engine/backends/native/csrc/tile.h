@@ -23,20 +23,24 @@ INLINE void fetch(Ahead *ahead, int64_t lines) {
         __builtin_prefetch((const void *)ahead->at, 0, 2);
 }
 
-INLINE vec load_floats(Format format, const uint8_t *units, int vector) {
-    if (format == F32) return ((const vec *)units)[vector];
-    if (format == F16) return from_half(((const hvec *)units)[vector]);
-    const uvec pairs = ((const uvec *)units)[vector / 2];
-    return (vec)(vector % 2 ? pairs & 0xffff0000 : pairs << 16);
+/* One vector of the weights at a step's input `k`. */
+INLINE vec load_floats(Format format, const uint8_t *units, const uvec fourth[WORDS], int k, int vector) {
+    if (format == F32) return ((const vec *)units)[k * WIDE + vector];
+    if (format == F16) return from_half(((const hvec *)units)[k * WIDE + vector]);
+    const uvec words = k < 3 ? ((const uvec *)units)[k * WORDS + vector / 2] : fourth[vector / 2];
+    return (vec)((vector % 2 ? words : words << 16) & (format == BF12 ? CODE : 0xffff) << 16);
 }
 
-INLINE void add_floats(Format format, int rows, const uint8_t *group, const float *x, vec sums[][WIDE], Ahead *ahead) {
-    const int64_t size = PANEL * unit_bytes(format);
-    for (int pair = 0; pair < GROUP; pair += 2) {
-        fetch(ahead, 2 * size / LINE);
-        UNROLLED (int k = pair; k < pair + 2; k++) {
+INLINE void add_floats(Format format, int rows, const uint8_t *units, const float *x, vec sums[][WIDE], Ahead *ahead) {
+    const int step = format == BF12 ? 4 : 2, size = PANEL * block_bytes(format) * step / GROUP;
+    ROLLED (const float *end = x + GROUP; x < end; x += step, units += size) {
+        fetch(ahead, pieces_of(size, LINE));
+        uvec fourth[WORDS]; /* gathered where they are used, they make a tile a fifth slower */
+        UNROLLED (int w = 0; w < WORDS; w++)
+            fourth[w] = format == BF12 ? fourth_codes((const uvec *)units + w) : (uvec){0};
+        UNROLLED (int k = 0; k < step; k++) {
             vec weights[WIDE];
-            UNROLLED (int v = 0; v < WIDE; v++) weights[v] = load_floats(format, group + k * size, v);
+            UNROLLED (int v = 0; v < WIDE; v++) weights[v] = load_floats(format, units, fourth, k, v);
             UNROLLED (int r = 0; r < rows; r++)
                 UNROLLED (int v = 0; v < WIDE; v++) sums[r][v] = fused(weights[v], splat(x[r * GROUP + k]), sums[r][v]);
         }

@@ -3,10 +3,12 @@
 import copy
 import functools
 from random import Random
+from unittest.mock import patch
 
 import pytest
 import torch
-from diffusion_lfm.engine.backends.native.backend import NativeBackend
+from diffusion_lfm.engine.backends.native.backend import SQUEEZED_FROM, NativeBackend
+from diffusion_lfm.engine.backends.native.build import kernels
 from diffusion_lfm.engine.drafters.adapter import AdapterDrafter
 from diffusion_lfm.engine.drafters.draft import Draft, rank
 from diffusion_lfm.engine.drafters.pacing import DraftCosts, Pacer
@@ -25,6 +27,7 @@ VARIANTS = {kind: (kind, {}) for kind in ARCHITECTURES} | {
     "mistral": ("mistral", {"sliding_window": 18}),
     "dynamic rope": ("llama", {"rope_parameters": DYNAMIC, "max_position_embeddings": 60, "num_hidden_layers": 2}),
     "wide": ("lfm2", {"hidden_size": 256, "intermediate_size": 300, "initializer_range": 0.05}),  # threads share it
+    "12 bits": ("lfm2_moe", {"hidden_size": 256, "intermediate_size": 300, "initializer_range": 0.05}),
 }
 
 
@@ -39,13 +42,18 @@ def in_blocks(model, kind):
     return model
 
 
+def squeezed(backbone):
+    with patch.dict(SQUEEZED_FROM, {kernels().instruction_set: 0}):
+        return NativeBackend(backbone)
+
+
 @functools.cache
 @torch.no_grad()
 def native(name):
     if name in BLOCK_BYTES:
         return NativeBackend(Backbone(in_blocks(tiny_backbone("lfm2", hidden_size=64), name)))
     kind, changes = VARIANTS[name]
-    return NativeBackend(Backbone(tiny_backbone(kind, **changes)))
+    return (squeezed if name == "12 bits" else NativeBackend)(Backbone(tiny_backbone(kind, **changes)))
 
 
 @pytest.fixture
@@ -130,6 +138,19 @@ def test_weights_are_held_exactly(held, widened):
     inputs = backend.forward(backend.batch([Segment(backend.cache().open([]), text)])).states[:, 0]
     assert torch.equal(inputs, model.get_input_embeddings().weight[text].float())
     assert torch.equal(backend.logits(torch.eye(32)), model.lm_head.weight.float().T)
+
+
+@torch.no_grad()
+def test_12_bits_hold_the_embeddings_exactly():
+    model, text = tiny_backbone("llama", hidden_size=512), list(range(VOCABULARY))
+    table = model.get_input_embeddings().weight
+    table[::9, ::251] *= 2.0**-20  # strays
+    table[5], table[6], table[7, 3] = 0, table[6] * 2.0**-90, 0
+    backend = squeezed(Backbone(model, taps=[0]))
+    assert backend.struct.embedding.table.strays > 0
+    assert backend.weight_bytes() < 0.8 * NativeBackend(Backbone(model)).weight_bytes()
+    assert torch.equal(backend.forward(backend.batch([Segment(backend.cache().open([]), text)])).states[:, 0], table)
+    assert torch.equal(backend.logits(torch.eye(512)), table.T)
 
 
 @pytest.mark.parametrize("floor", [-1.0, 0.01, 0.1])

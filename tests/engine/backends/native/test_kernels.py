@@ -16,7 +16,7 @@ from diffusion_lfm.engine.backends.native.build import FLAGS, FOLDER, SOURCES
 pytestmark = [pytest.mark.outside, pytest.mark.cpu]
 
 CHECKS = sorted(Path(__file__).with_name("checks").glob("*.c"))
-NAMES = ["products", "best", "halves", "quantize", "checksum", "forests", "faults", "adapter", "pool"]
+NAMES = ["products", "best", "halves", "quantize", "checksum", "forests", "faults", "adapter", "pool", "squeeze"]
 # The tests of the backend run the fully optimised build. These must compile quickly.
 STRICT = (*FLAGS, "-O1", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror", f"-I{FOLDER}")
 GCC, ARM_GCC, ZIG = ("gcc",), ("aarch64-linux-gnu-gcc",), (sys.executable, "-m", "ziglang", "cc")

@@ -125,6 +125,8 @@ static const Design designs[] = {
     {"cac", F16, .hidden = 33, .heads = 5, .kv_heads = 1, .dim = 2, .pairs = 1, .kernel = 2, .experts = 7, .chosen = 3},
     {"acc", F32, .hidden = 17, .heads = 2, .kv_heads = 2, .dim = 16, .pairs = 8, .kernel = 3, .experts = 19,
      .chosen = 1, .by_row = 1, .extras = 1},
+    {"caa", BF12, .hidden = 70, .heads = 2, .kv_heads = 1, .dim = 12, .pairs = 6, .kernel = 3, .experts = 5,
+     .chosen = 2},
     {"caw", Q8_0, .hidden = 45, .heads = 4, .kv_heads = 2, .dim = 6, .pairs = 3, .window = 17, .kernel = 3, .half = 1},
     {"aca", Q4_0, .hidden = 35, .heads = 2, .kv_heads = 1, .dim = 8, .pairs = 4, .kernel = 3, .extras = 1},
     {"aac", INT4, .hidden = 40, .heads = 2, .kv_heads = 2, .dim = 18, .pairs = 9, .kernel = 3, .experts = 4,

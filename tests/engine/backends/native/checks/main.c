@@ -5,9 +5,9 @@ static const struct {
     const char *name;
     void (*run)(void);
 } checks[] = {
-    {"products", check_products}, {"best", check_best},         {"halves", check_halves},
-    {"quantize", check_quantize}, {"checksum", check_checksum}, {"forests", check_forests},
-    {"faults", check_faults},     {"adapter", check_adapter},   {"pool", check_pool},
+    {"products", check_products}, {"best", check_best},       {"halves", check_halves}, {"quantize", check_quantize},
+    {"checksum", check_checksum}, {"forests", check_forests}, {"faults", check_faults}, {"adapter", check_adapter},
+    {"pool", check_pool},         {"squeeze", check_squeeze},
 };
 
 int main(int count, char **names) {

@@ -53,6 +53,36 @@ static void check_narrowing(void) {
 
 void check_halves(void) { check_widening(), check_narrowing(); }
 
+/* Every bf16 value comes out of BF12 as it went in, when it shares a row with others from a range of `span` values. */
+static void check_every_bfloat(int64_t span) {
+    enum { ALL = 1 << 16, INPUTS = 64, OUTPUTS = ALL / INPUTS };
+    Projection wide = {.format = BF16, .inputs = INPUTS, .outputs = OUTPUTS, .count = 1};
+    wide.panels = memset(reserve(packed_bytes(&wide)), 0, packed_bytes(&wide));
+    uint16_t *rows = NEW(uint16_t, ALL);
+    const int64_t *order = shuffled(span);
+    EACH (i, ALL) {
+        const int64_t rank = i / span * span + order[i % span];
+        rows[i] = rank % 2 << 15 | rank / 2;
+    }
+    RUN(2, pack, &wide, 0, 0, OUTPUTS, rows, NULL);
+    const Projection narrow = squeezed(wide);
+    float *x = floats(INPUTS * INPUTS, 0, 0), *y = NEW(float, INPUTS *OUTPUTS);
+    EACH (k, INPUTS) x[k * INPUTS + k] = 1;
+    RUN(2, project, &narrow, x, INPUTS, y);
+    EACH (j, OUTPUTS) {
+        double weights[INPUTS], sum = 0;
+        EACH (k, INPUTS / GROUP) decode_block(BF16, (uint8_t *)(rows + j * INPUTS + k * GROUP), weights + k * GROUP);
+        EACH (k, INPUTS) sum += weights[k];
+        EACH (k, INPUTS) {
+            const float found = y[k * OUTPUTS + j];
+            REQUIRE(isfinite(sum) ? found == weights[k] : !isfinite(found), "%a became %a", weights[k], found);
+        }
+    }
+}
+
+/* A power of two has 256 values. So: no strays but at the ends of the range, half, and nearly all. */
+void check_squeeze(void) { check_every_bfloat(8 * 256), check_every_bfloat(32 * 256), check_every_bfloat(1 << 16); }
+
 static double *round_trip(Format format, const float *weights, const float *importance, int64_t rows, int64_t groups) {
     const int64_t size = bytes_of_block(format);
     uint8_t *blocks = reserve(rows * groups * size), *last = reserve(groups * size);

@@ -87,14 +87,28 @@ static void random_block(Format format, int exponent, int64_t used, uint8_t *blo
     }
     memset(block, 0, bytes_of_block(format));
     EACH (k, used < GROUP ? used : GROUP) {
-        const float value = ldexp(uniform(), exponent);
+        const float value = ldexp(uniform(), exponent - (below(16) ? 0 : below(20))); /* some are strays in BF12 */
         if (format == F32) memcpy(block + 4 * k, &value, 4);
         if (format == BF16) memcpy(block + 2 * k, (const uint8_t *)&value + 2, 2);
         if (format == F16) memcpy(block + 2 * k, &(uint16_t){random_fp16(exponent - 1 - below(3))}, 2);
     }
 }
 
+Projection squeezed(Projection wide) {
+    Projection narrow = wide;
+    narrow.format = BF12;
+    RUN(1 + below(3), count_strays, &wide, &narrow.strays);
+    narrow.panels = reserve(packed_bytes(&narrow));
+    RUN(1 + below(3), squeeze, &wide, &narrow);
+    return narrow;
+}
+
 Matrix random_matrix(Projection p) {
+    if (p.format == BF12) {
+        p.format = BF16;
+        const Matrix wide = random_matrix(p);
+        return (Matrix){squeezed(wide.p), wide.weights};
+    }
     p.count = p.count ? p.count : 1;
     const int64_t rows = p.outputs * (1 + p.gated), groups = (p.inputs + GROUP - 1) / GROUP;
     const int64_t size = bytes_of_block(p.format), cut = below(rows + 1);
