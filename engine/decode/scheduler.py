@@ -166,6 +166,8 @@ class Scheduler:
                 segment = Segment.tree(slot, taken, plan.tokens, plan.parents)
             else:
                 segment = Segment(slot, taken + plan.tokens, canvas=plan.canvas)
+            if taken and not (self.cache.tracing or slot.provenance.observed):
+                segment.silent = len(taken) - 1
             readings.append(_Reading(entry, segment, len(taken), complete))
         return readings
 

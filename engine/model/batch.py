@@ -45,6 +45,7 @@ class Segment:
     tokens: list[int]
     parents: list[int] | None = None  # each an earlier token's index, or ROOT; None for a chain
     canvas: int = 0  # so many tokens at a chain's end also see each other
+    silent: int = 0  # nobody will read the final states of so many at its start, so a backend may leave them out
 
     @classmethod
     def tree(cls, slot: "CacheSlot", trunk: list[int], tokens: list[int], parents: list[int]) -> "Segment":

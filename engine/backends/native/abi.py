@@ -46,7 +46,7 @@ Layer = _struct(
     (Size, "tapped"),
 )
 Stack = _struct("Stack", (Address, "layers"), (Size, "depth hidden"))
-Segment = _struct("Segment", (Size, "rows cached canvas"), (Address, "cells"))
+Segment = _struct("Segment", (Size, "rows cached canvas silent"), (Address, "cells"))
 Angles = _struct("Angles", (Address, "table"), (Size, "length pairs by_row"))
 Batch = _struct(
     "Batch",

@@ -94,7 +94,7 @@ class NativeStack:
             cells.append(own := segment.slot.cells)
             if len(own) < end or own.strides != (8,):
                 raise ValueError("A slot has given back the cells that this batch was lent. Make a new batch.")
-            numbers += end - start, start, segment.canvas, _address(own)
+            numbers += end - start, start, segment.canvas, segment.silent, _address(own)
             tokens += segment.tokens
             parents += range(ROOT, end - start - 1) if segment.parents is None else segment.parents
         rows, table = len(tokens), array("q", tokens + parents + numbers)

@@ -80,9 +80,10 @@ typedef struct {
     int64_t depth, hidden;
 } Stack;
 
-/* One sequence's rows. The last `canvas` of them also see each other. */
+/* One sequence's rows. The last `canvas` of them also see each other. The first `silent`, which are not all, are only
+ * there to be seen: unless the pass is probed, their final states are zeros. */
 typedef struct {
-    int64_t rows, cached, canvas;
+    int64_t rows, cached, canvas, silent;
     const int64_t *cells; /* [cached + rows] */
 } Segment;
 

@@ -8,7 +8,7 @@ static int64_t check_segments(const Batch *batch, int64_t *longest) {
     int64_t rows = 0;
     for (const Segment *it = batch->segments; it < batch->segments + batch->count; rows += it++->rows) {
         if (it->rows < 1 || it->rows > batch->rows - rows || it->cached < 0) return BAD_SEGMENT;
-        if (it->canvas < 0 || it->canvas > it->rows) return BAD_SEGMENT;
+        if (it->canvas < 0 || it->canvas > it->rows || it->silent < 0 || it->silent >= it->rows) return BAD_SEGMENT;
         for (int64_t i = 0; i < it->rows; i++) {
             const int64_t parent = batch->parents[rows + i];
             if (parent < ROOT || parent >= i || (it->canvas && parent != i - 1)) return BAD_PARENT;
@@ -111,17 +111,44 @@ static void close_block(const Pass *pass, int64_t place, const Projection *p, co
     if (!direct) join_output(pass, place, norm);
 }
 
-void run_layers(Pass *pass, float *x, float *taps, int64_t stride) {
+INLINE int is_silent(const Pass *pass, int64_t row) {
+    const Segment *segment = pass->batch->segments + pass->rows[row].segment;
+    return pass->rows[row].key < segment->cached + segment->silent;
+}
+
+/* After the last mixer no row reads another, so the silent ones can leave, and the others close up. */
+static void drop_silent(Pass *pass) {
+    const int64_t hidden = pass->hidden, inner = pass->layer->out.inputs;
+    int64_t kept = 0;
+    for (int64_t row = 0; row < pass->count; kept += !is_silent(pass, row++)) {
+        if (kept == row || is_silent(pass, row)) continue;
+        copy(pass->x + kept * hidden, pass->x + row * hidden, hidden);
+        copy(pass->mixed + kept * inner, pass->mixed + row * inner, inner);
+    }
+    pass->count = kept;
+}
+
+/* Put the rows that were kept back in their places among `count`. */
+static void restore_silent(Pass *pass, int64_t count) {
     const int64_t hidden = pass->hidden;
+    for (int64_t row = count - 1, kept = pass->count; kept <= row; row--)
+        if (is_silent(pass, row)) memset(pass->x + row * hidden, 0, hidden * sizeof(float));
+        else copy(pass->x + row * hidden, pass->x + --kept * hidden, hidden);
+    pass->count = count;
+}
+
+void run_layers(Pass *pass, float *x, float *taps, int64_t stride) {
+    const int64_t hidden = pass->hidden, count = pass->count;
     pass->x = x;
     for (int64_t depth = 0; depth < pass->stack->depth; depth++) {
         const Layer *layer = pass->layer = pass->stack->layers + depth;
         if (taps && layer->tapped) {
-            for (int64_t row = 0; row < pass->count; row++) copy(taps + row * stride, x + row * hidden, hidden);
+            for (int64_t row = 0; row < count; row++) copy(taps + row * stride, x + row * hidden, hidden);
             taps += hidden;
         }
         if (layer->into.count) {
             layer->attention.heads ? attend(pass) : convolve(pass);
+            if (depth == pass->stack->depth - 1 && !pass->batch->probe) drop_silent(pass);
             close_block(pass, 0, &layer->out, pass->mixed, &layer->after_mixer);
         }
         if (layer->router.count) {
@@ -133,6 +160,7 @@ void run_layers(Pass *pass, float *x, float *taps, int64_t stride) {
         }
         probe(pass, 2, x);
     }
+    restore_silent(pass, count);
 }
 
 int64_t run_stack(const Resources *resources, const Stack *stack, const Batch *batch, float *x) {

@@ -115,6 +115,17 @@ def test_logits_have_the_same_bits_in_any_company(name, seed, threads):
             assert len(slots[-1].tokens) >= 64
 
 
+@pytest.mark.parametrize("name", [*VARIANTS, *BLOCK_BYTES])
+def test_silent_rows_change_no_other(name):
+    backend, rng = native(name), Random(0)
+    texts, cache = {silent: text_of(rng, 20) for silent in (7, 0, 19)}, backend.cache()
+    with backend.running():
+        output = backend.forward(backend.batch([Segment(cache.open([]), texts[n], silent=n) for n in texts]))
+        for i, (silent, text) in enumerate(texts.items()):
+            assert torch.equal(backend.logits(output.hidden(i, silent)), read_alone(backend, text)[silent:])
+            assert not output.hidden(i)[:silent].any()
+
+
 @pytest.mark.parametrize("name", [name for name in VARIANTS if name != "dynamic rope"])
 @torch.no_grad()
 def test_logits_are_the_backbones(name):

@@ -13,7 +13,7 @@ typedef struct {
 /* What a sequence reads in one pass. */
 typedef struct {
     Sequence *sequence;
-    int64_t rows, canvas, parents[OWN_CELLS];
+    int64_t rows, canvas, silent, parents[OWN_CELLS];
     Node *nodes;
     const float *conv_inputs; /* of its first row, in the first convolution */
 } Reading;
@@ -27,12 +27,13 @@ static Sequence new_sequence(const Model *m, int64_t *cells) {
 /* A chain, a tree or a canvas. */
 static Reading random_reading(const Model *m, Sequence *sequence) {
     const int64_t rows = below(4) ? 1 + below(MOST_ROWS) : 1, kind = below(4), trunk = below(rows);
-    Reading r = {sequence, rows, kind == 0 ? 1 + below(rows) : 0, {0}, NEW(Node, rows), NULL};
+    Reading r = {sequence, rows, kind == 0 ? 1 + below(rows) : 0, below(2) * below(rows), {0}, NEW(Node, rows), NULL};
     EACH (i, rows) {
         r.parents[i] = kind < 2 || i < trunk || below(3) ? i - 1 : below(i + 1) - 1;
         const Node *parent = r.parents[i] == ROOT ? sequence->last : r.nodes + r.parents[i];
         const int64_t token = below(6) ? below(VOCABULARY) : MASK - below(3);
-        r.nodes[i] = (Node){.parent = parent, .token = token, .position = parent ? parent->position + 1 : 0};
+        r.nodes[i] = (Node){
+            .parent = parent, .token = token, .position = parent ? parent->position + 1 : 0, .silent = i < r.silent};
         if (token < MASK) r.nodes[i].given = floats(m->design.hidden, 0, 1);
     }
     return r;
@@ -50,7 +51,8 @@ static Batch describe(const Model *m, const Reading *readings, int64_t count) {
     EACH (s, count) {
         const Reading *r = readings + s;
         const int64_t keys = r->sequence->length + r->rows;
-        segments[s] = (Segment){.rows = r->rows, .cached = r->sequence->length, .canvas = r->canvas};
+        segments[s] =
+            (Segment){.rows = r->rows, .cached = r->sequence->length, .canvas = r->canvas, .silent = r->silent};
         segments[s].cells = memcpy(NEW(int64_t, keys), r->sequence->cells, keys * sizeof(int64_t));
         EACH (c, m->convolutions) memcpy(tails + (c * count + s) * tail, r->sequence->tails + c * tail, tail * 4);
         for (const Node *it = r->nodes; it < r->nodes + r->rows; it++, row++) {
@@ -99,21 +101,23 @@ static void compare(const Model *m, const Reading *r) {
     const Design *d = &m->design;
     for (const Node *it = r->nodes; it < r->nodes + r->rows; it++)
         EACH (k, (d->format < Q8_0 ? STATES : 1) * d->hidden) {
-            const double allowed = k < d->hidden ? 0 : (d->half ? 5e-3 : 1e-4) * (1 + fabs(it->states[k]));
-            REQUIRE(fabs(it->found[k] - it->states[k]) <= allowed, "%s of %d, position %d, float %d: %g is not %g",
-                    d->mixers, (int)d->hidden, (int)it->position, (int)k, it->found[k], it->states[k]);
+            const int silent = it->silent && k >= (STATES - 1) * d->hidden;
+            const double wanted = silent ? 0 : it->states[k];
+            const double allowed = silent || k < d->hidden ? 0 : (d->half ? 5e-3 : 1e-4) * (1 + fabs(wanted));
+            REQUIRE(fabs(it->found[k] - wanted) <= allowed, "%s of %d, position %d, float %d: %g is not %g", d->mixers,
+                    (int)d->hidden, (int)it->position, (int)k, it->found[k], wanted);
         }
 }
 
 /* The sequence's text, read alone as one chain, has the bits that it had in its trees. */
 static void read_again(const Model *m, const Sequence *old) {
     Sequence fresh = new_sequence(m, shuffled(CELLS));
-    Reading chain = {&fresh, old->length, 0, {0}, NEW(Node, old->length), NULL};
+    Reading chain = {&fresh, old->length, 0, 0, {0}, NEW(Node, old->length), NULL};
     for (const Node *it = old->last; it; it = it->parent)
         chain.nodes[it->position] = *it, chain.parents[it->position] = it->position - 1;
     run_pass(m, &chain, 1);
     for (const Node *it = old->last; it; it = it->parent)
-        REQUIRE(!memcmp(it->found, chain.nodes[it->position].found, STATES * m->design.hidden * 4),
+        REQUIRE(!memcmp(it->found, chain.nodes[it->position].found, (STATES - it->silent) * m->design.hidden * 4),
                 "%s of %d: position %d has other bits", m->design.mixers, (int)m->design.hidden, (int)it->position);
 }
 
@@ -195,4 +199,6 @@ void check_faults(void) {
     FAULT(BAD_SEGMENT, segments[0].cached = -1);
     FAULT(BAD_SEGMENT, segments[0].canvas = -1);
     FAULT(BAD_SEGMENT, segments[1].canvas = 3);
+    FAULT(BAD_SEGMENT, segments[0].silent = -1);
+    FAULT(BAD_SEGMENT, segments[1].silent = 2);
 }

@@ -34,7 +34,7 @@ Model *random_model(Design design);
 /* A token, with all that later ones read of it. */
 typedef struct Node {
     const struct Node *parent;
-    int64_t token, position;
+    int64_t token, position, silent;
     const float *given;
     double *x, *mixed[DEPTH], *states; /* `mixed` has queries, keys and values, or a convolution's three parts */
     const float *found;                /* the engine's states */
