@@ -2,9 +2,12 @@
 
 import json
 from argparse import ArgumentParser, Namespace
+from itertools import chain
+from types import SimpleNamespace
 
 import pytest
 import torch
+from diffusion_lfm.tools.benchmarks import machine
 from diffusion_lfm.tools.benchmarks.arguments import add_arguments
 from diffusion_lfm.tools.benchmarks.contenders import Case, parse
 from diffusion_lfm.tools.benchmarks.fidelity import compare
@@ -16,6 +19,8 @@ from diffusion_lfm.tools.benchmarks.suites import SUITES
 from diffusion_lfm.tools.benchmarks.workers import load_contender, torch_contender
 from helpers import PROMPT, VOCABULARY, new_tokens, save_backbone, tiny_backbone
 from scipy.stats import entropy
+
+MACHINE = {"bandwidth": 20e9, "mean_bandwidth": 12e9, "refused": []}
 
 
 def bench(repository, *words):
@@ -41,22 +46,34 @@ def entry(spec, first_token, seconds, tokens=11, passes=11, **more):
 def test_reading_and_decoding_are_told_apart():
     start = {"import_seconds": 3, "import_peak_bytes": 3e8, "startup_seconds": 5, "startup_peak_bytes": 1.5e9}
     entries = [entry("llama.cpp", 2, 4), entry("speculative", 0.5, 1, passes=6, **start), entry("steps", 1, 1)]
-    text = tables({"contenders": entries, "bandwidth": 20e9, "refused": []})
+    text = tables({"contenders": entries, **MACHINE})
     assert "| `llama.cpp` | 50.0 (1.00x) | 5.0 (1.00x) | 200.00 ms | 25% |" in text
     assert "| `speculative` | 200.0 (4.00x) | 20.0 (4.00x) | 100.00 ms | 50% |" in text
     assert "| 5.0 s, 1.50 GB | 2.0 s, 1.20 GB |" in text
     assert text.count("`steps`") == text.count("`speculative`") - 1
+    assert "reads 20.0 GB/s at best, and 12.0 on average" in text
+
+
+def test_a_burst_before_a_run_does_not_hide_a_slow_machine(monkeypatch):
+    seconds = [2] * (machine.TRIES - 1) + [1] + [4, 12] + [2] * machine.TRIES
+    clock = chain.from_iterable((0, one) for one in seconds)
+    monkeypatch.setattr(machine, "time", SimpleNamespace(perf_counter=clock.__next__))
+    monkeypatch.setattr(machine, "SIZE", 64)
+    rates = machine.ReadRates(torch.device("cpu"))
+    rates.sample()
+    rates.sample()
+    assert rates.finish() == {"bandwidth": 64, "mean_bandwidth": pytest.approx(2 * 64 / (4 + 12))}
 
 
 def test_ratios_are_to_the_faster_of_llama_cpps_attentions():
     entries = [entry("llama.cpp", 1, 5), entry("llama.cpp,flash_attention=false", 2, 4), entry("autoregressive", 1, 2)]
-    text = tables({"contenders": entries, "bandwidth": 20e9, "refused": []})
+    text = tables({"contenders": entries, **MACHINE})
     assert "| `autoregressive` | 5.5 | 2.00x |" in text
     assert "| `autoregressive` | 100.0 (1.00x) | 10.0 (2.00x) |" in text
 
 
 def test_one_token_has_no_decoding():
-    text = tables({"contenders": [entry("autoregressive", 2, 2, 1, 1)], "bandwidth": 1e9, "refused": []})
+    text = tables({"contenders": [entry("autoregressive", 2, 2, 1, 1)], **MACHINE})
     assert "| `autoregressive` | 50.0 (1.00x) |\n" in text and "Decoding" not in text
 
 

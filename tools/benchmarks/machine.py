@@ -2,6 +2,7 @@
 
 import time
 from importlib.metadata import version
+from statistics import harmonic_mean
 from typing import Any
 
 import torch
@@ -24,11 +25,22 @@ def _memory(device: torch.device) -> Tensor:
     return allocate(SIZE).view(torch.float32) if device.type == "cpu" else torch.empty(SIZE // 4, device=device)
 
 
-def read_rate(device: torch.device) -> float:
-    """Bytes a second, at best, for a sum on all of torch's threads."""
-    data, best = _memory(device).fill_(1), 0.0
-    for _ in range(TRIES):
+class ReadRates:
+    """Bytes a second, for a sum on all of torch's threads. Where others share the memory, they vary severalfold."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._data, self._between_cases = _memory(device).fill_(1), list[float]()
+        self._before = max(self._read() for _ in range(TRIES))
+
+    def _read(self) -> float:
         started = time.perf_counter()
-        float(data.sum())
-        best = max(best, SIZE / (time.perf_counter() - started))
-    return best
+        float(self._data.sum())
+        return SIZE / (time.perf_counter() - started)
+
+    def sample(self) -> None:
+        self._between_cases.append(self._read())
+
+    def finish(self) -> dict[str, float]:
+        """The best of all, and the mean over the time that the samples took."""
+        best = max(self._before, *self._between_cases, *(self._read() for _ in range(TRIES)))
+        return {"bandwidth": best, "mean_bandwidth": harmonic_mean(self._between_cases)}

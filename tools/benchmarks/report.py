@@ -144,7 +144,8 @@ def tables(report: dict[str, Any]) -> str:
         [_phases(entry, _baselines(phased), bandwidth) for entry in phased],
         [_memory(entry, entries[0]) for entry in entries],
     ]
-    notes = [f"The machine reads {bandwidth / 1e9:.1f} GB/s.", *(f"Refused: {why}" for why in report["refused"])]
+    rates = f"{bandwidth / 1e9:.1f} GB/s at best, and {report['mean_bandwidth'] / 1e9:.1f} on average between the cases"
+    notes = [f"The machine reads {rates}.", *(f"Refused: {why}" for why in report["refused"])]
     return "\n".join([*(_markdown(rows) for rows in found if rows), *(f"{note}\n" for note in notes)])
 
 

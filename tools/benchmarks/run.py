@@ -17,7 +17,7 @@ from .contenders import RIVALS, Case, parse
 from .fidelity import fidelity
 from .judge import Judge
 from .llamacpp import LlamaCpp, Settings
-from .machine import describe, read_rate
+from .machine import ReadRates, describe
 from .models import Loader, held_model, random_model, stored_model
 from .report import chart, fidelity_table, tables
 from .suites import SHAPES, SUITES
@@ -64,14 +64,13 @@ def _one_model(args: Namespace, shape: str | None, loading: dict[str, Any], thre
 
     entrants, device = _entrants(model, load, specs, cases, folder, threads, stored=not shape), model.device
     del model  # a stored one is not needed while the workers hold their own
-    rates = []
+    rates = ReadRates(device)
     for group in [[one] for one in entrants] if shape and SHAPES[shape].apart else [entrants]:
         gc.collect()
-        rates.append(read_rate(device))
-        race(group, cases, threads)
+        race(group, cases, threads, rates.sample)
         if shape:
             load(None).runtime.reset()  # frees the packed weights
-    report |= {"bandwidth": max(*rates, read_rate(device)), "refused": refused}
+    report |= {**rates.finish(), "refused": refused}
     judge, baseline = Judge(load(None), scores=suite == "quality"), entrants[0].results
     report["contenders"] = [
         {

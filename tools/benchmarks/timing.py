@@ -23,7 +23,7 @@ class Entrant:
     results: list[Result] = field(default_factory=list)
 
 
-def race(entrants: list[Entrant], cases: list[Case], threads: int) -> None:
+def race(entrants: list[Entrant], cases: list[Case], threads: int, after_case: Callable[[], None]) -> None:
     """Fills in each entrant's usage and results. All are in memory at once."""
     warm_up = replace(cases[0], prompts=[ids[-64:] for ids in cases[0].prompts])
     if pixels := cases[0].pixels:  # its negative: an image that was seen before would cost the tower nothing
@@ -45,5 +45,6 @@ def race(entrants: list[Entrant], cases: list[Case], threads: int) -> None:
             for entrant, worker in pairs:
                 entrant.results.append(worker.run(case))
             pairs.append(pairs.pop(0))  # each takes its turn at going first
+            after_case()
         for entrant, worker in pairs:
             entrant.usage |= worker.usage | {"peak_bytes": worker.peak()}
