@@ -109,6 +109,23 @@ static void compare(const Model *m, const Reading *r) {
         }
 }
 
+/* The same pass with no silent rows has the same bits, and the final states that those lacked. */
+static void read_aloud(const Model *m, const Reading *readings) {
+    Reading loud[SEQUENCES];
+    EACH (s, SEQUENCES) {
+        loud[s] = readings[s], loud[s].silent = 0;
+        loud[s].nodes = memcpy(NEW(Node, loud[s].rows), readings[s].nodes, loud[s].rows * sizeof(Node));
+    }
+    run_pass(m, loud, SEQUENCES);
+    EACH (s, SEQUENCES)
+        EACH (i, loud[s].rows) {
+            Node *it = readings[s].nodes + i;
+            REQUIRE(!memcmp(it->found, loud[s].nodes[i].found, (STATES - it->silent) * m->design.hidden * 4),
+                    "%s of %d: silent rows change row %d", m->design.mixers, (int)m->design.hidden, (int)i);
+            it->found = loud[s].nodes[i].found;
+        }
+}
+
 /* The sequence's text, read alone as one chain, has the bits that it had in its trees. */
 static void read_again(const Model *m, const Sequence *old) {
     Sequence fresh = new_sequence(m, shuffled(CELLS));
@@ -117,7 +134,7 @@ static void read_again(const Model *m, const Sequence *old) {
         chain.nodes[it->position] = *it, chain.parents[it->position] = it->position - 1;
     run_pass(m, &chain, 1);
     for (const Node *it = old->last; it; it = it->parent)
-        REQUIRE(!memcmp(it->found, chain.nodes[it->position].found, (STATES - it->silent) * m->design.hidden * 4),
+        REQUIRE(!memcmp(it->found, chain.nodes[it->position].found, STATES * m->design.hidden * 4),
                 "%s of %d: position %d has other bits", m->design.mixers, (int)m->design.hidden, (int)it->position);
 }
 
@@ -150,9 +167,11 @@ void check_forests(void) {
             for (const Reading *r = readings; r < readings + SEQUENCES; r++) {
                 read_nodes(m, r->nodes, r->rows, r->canvas);
                 compare(m, r);
-                /* A convolution or a later layer of the rows before a canvas does not see it, so those can be kept. */
-                commit(m, r, r->rows - 1 - r->canvas, r->sequence->length, stride);
             }
+            read_aloud(m, readings);
+            /* A convolution or a later layer of the rows before a canvas does not see it, so those can be kept. */
+            for (const Reading *r = readings; r < readings + SEQUENCES; r++)
+                commit(m, r, r->rows - 1 - r->canvas, r->sequence->length, stride);
         }
         EACH (s, SEQUENCES)
             if (sequences[s].length) read_again(m, sequences + s);
