@@ -11,9 +11,8 @@ typedef struct {
 static Place locate(const Projection *p, int64_t matrix, int64_t row) {
     const int64_t output = row % p->outputs, within = output % panel_outputs(p), lane = within % LANES;
     const int64_t vector = p->gated ? within / LANES * 2 + row / p->outputs : within / LANES;
-    /* Two vectors of bf16 share their words, so that a shift and a mask widen them. */
-    const int64_t paired = (vector / 2 * LANES + lane) * 2 + vector % 2, plain = vector * LANES + lane;
-    return (Place){panel_at(p, matrix, output / panel_outputs(p)), p->format == BF16 ? paired : plain, plain};
+    const int64_t plain = vector * LANES + lane;
+    return (Place){panel_at(p, matrix, output / panel_outputs(p)), p->format == BF16 ? paired(plain) : plain, plain};
 }
 
 typedef struct {
@@ -74,6 +73,8 @@ static void read_block(Format format, const uint8_t *group, Place place, float w
         }
     } else if (format == F32) {
         for (int k = 0; k < GROUP; k++) weights[k] = *(const float *)(unit + k * step);
+    } else if (format == BF16) {
+        for (int k = 0; k < GROUP; k++) weights[k] = from_bfloat(*(const uint16_t *)(unit + k * step));
     } else if (format == BF12) {
         const int64_t vector = place.row / LANES, lane = place.row % LANES;
         for (int k = 0; k < GROUP; k++) {
@@ -84,10 +85,7 @@ static void read_block(Format format, const uint8_t *group, Place place, float w
     } else {
         uint16_t halves[GROUP];
         for (int k = 0; k < GROUP; k++) halves[k] = *(const uint16_t *)(unit + k * step);
-        for (int k = 0; k < GROUP; k += LANES) {
-            const hvec bits = *(const hvec *)(halves + k);
-            store(weights + k, format == F16 ? from_half(bits) : (vec)(__builtin_convertvector(bits, uvec) << 16));
-        }
+        for (int k = 0; k < GROUP; k += LANES) store(weights + k, from_half(*(const hvec *)(halves + k)));
     }
 }
 

@@ -34,6 +34,11 @@ INLINE uint8_t *panel_at(const Projection *p, int64_t matrix, int64_t panel) {
     return p->panels + (matrix * panel_count(p) + panel) * panel_bytes(p);
 }
 
+/* Two vectors of bf16 share their words, so that a shift and a mask widen them. From a place among PANEL rows to one
+ * among PANEL units, and back. */
+INLINE int64_t paired(int64_t row) { return row / (2 * LANES) * 2 * LANES + row % LANES * 2 + row / LANES % 2; }
+INLINE int64_t unpaired(int64_t unit) { return unit / (2 * LANES) * 2 * LANES + unit % 2 * LANES + unit / 2 % LANES; }
+
 /* An integer weight is scale * (its code - zero). INT4's header is a float with 5 bits each of exponent and fraction,
  * and then the zero point in quarters. */
 enum { INT4_LEAST_EXPONENT = 103 };

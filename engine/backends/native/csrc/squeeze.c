@@ -23,8 +23,6 @@ static Halves find_shifts(const Halves *weights, int64_t inputs) {
     return pick(top > highest, highest, top) - EXPONENTS;
 }
 
-INLINE int place_of(int word, int half) { return (2 * word + half % 2) * LANES + half / 2; }
-
 /* Returns the number of its strays. Without `narrow`, nothing is written. */
 static int64_t squeeze_panel(const Projection *wide, const Projection *narrow, int64_t panel) {
     uint8_t *to = narrow ? panel_at(narrow, 0, panel) : NULL;
@@ -34,6 +32,7 @@ static int64_t squeeze_panel(const Projection *wide, const Projection *narrow, i
     for (int word = 0; word < WORDS; word++) {
         const Halves *weights = (const Halves *)panel_at(wide, 0, panel) + word, none = {0};
         const Halves shifts = find_shifts(weights, inputs);
+        const int64_t first = word * 2 * LANES; /* of its units */
         uvec codes[4];
         for (int64_t k = 0; k < inputs; k++) {
             const Halves own = weights[k * WORDS], exponent = exponents(own) - shifts;
@@ -42,10 +41,10 @@ static int64_t squeeze_panel(const Projection *wide, const Projection *narrow, i
             if (narrow && k % 4 == 3) store_codes((uvec *)to + k / 4 * 3 * WORDS + word, codes);
             if (!memcmp(&strays, &none, sizeof none)) continue;
             for (int half = 0; half < 2 * LANES; count += strays[half++] != 0)
-                if (narrow && strays[half]) trailer->strays[count] = (Stray){k, place_of(word, half), own[half]};
+                if (narrow && strays[half]) trailer->strays[count] = (Stray){k, unpaired(first + half), own[half]};
         }
         for (int half = 0; narrow && half < 2 * LANES; half++)
-            trailer->scales[place_of(word, half)] = power_of_two(shifts[half] - LIFT);
+            trailer->scales[unpaired(first + half)] = power_of_two(shifts[half] - LIFT);
     }
     if (narrow) trailer->count = count;
     return count;
