@@ -70,7 +70,7 @@ class Parts:
             drafter = ContextDrafter(backend, BlockDrafter(backend, self.drafter.describe(backend.backbone)))
         elif self.mask_embedding is not None:  # it takes a whole pass, and the pacer must see whether that alone pays
             drafter = MergedDrafter(backend, self.shift)
-        elif denoiser and not (backend.invariant and backend.backbone.active_parameters() > WORTH_RECALLING):
+        elif denoiser and not (backend.invariant and backend.backbone.active_parameters > WORTH_RECALLING):
             drafter = denoiser
         else:
             drafter = ContextDrafter(backend, denoiser)

@@ -46,7 +46,7 @@ class BlockDrafter(Drafter):
         ops = backend.drafting_ops(description.weights)
         self.backend, self.description, self.kind = backend, description, description.kind
         self.weights = description.weights
-        self.costs = DraftCosts(self.weights / backend.backbone.active_parameters(), description.block_size)
+        self.costs = DraftCosts(self.weights / backend.backbone.active_parameters, description.block_size)
         self._taps = upload([backend.backbone.taps.index(depth) for depth in description.taps], backend.device)
         self._features, self._entries = ops.projection(description.features), ops.projection(description.entries)
         self._placements = []

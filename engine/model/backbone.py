@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -54,7 +55,7 @@ class Backbone:
         self.dispatched = any(hasattr(module, "_hf_hook") for module in model.modules())
         # accelerate moves weights in and out around each module, which two threads can't do at once.
         self.turn = threading.RLock() if self.dispatched else nullcontext()
-        self.large = self.active_parameters() >= SMALL_MODEL
+        self.large = self.active_parameters >= SMALL_MODEL
         self.label = label if self.large else None
 
     def probe_names(self, index: int) -> tuple[str, str, str]:
@@ -63,6 +64,7 @@ class Backbone:
         feed_forward = "experts" if self.sparse[index] else "feed-forward"
         return f"layer {index} {mixer}", f"layer {index} {feed_forward}", f"layer {index} output"
 
+    @cached_property
     def active_parameters(self) -> float:
         """Those that a pass over one token reads: of the experts only the chosen, and of the embeddings the head."""
         total = float(self.config.vocab_size * self.config.hidden_size)

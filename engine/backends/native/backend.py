@@ -68,7 +68,7 @@ class NativeBackend(Backend):
         super().__init__(backbone, NativeOps(Builder(Packer(self.kernels), rounding=backbone.quantized)))
         description, entry = describe(backbone), None
         self.kv_dtype = torch.float16 if backbone.quantized else torch.float32
-        squeezing = backbone.active_parameters() >= SQUEEZED_FROM.get(self.kernels.instruction_set, math.inf)
+        squeezing = backbone.active_parameters >= SQUEEZED_FROM.get(self.kernels.instruction_set, math.inf)
         with own_the_cores():
             if backbone.label:
                 self.identity = digest(self.kernels.build, squeezing, identify(backbone.model, self.kernels))

@@ -66,7 +66,7 @@ def test_floats_keep_their_values_and_their_size(tmp_path, architecture, changes
     assert model.dtype == torch.float32
     assert {one.dtype for one in model.state_dict().values() if one.ndim == 2} == {gguf_weights.FLOATS[kind]}
     ours, theirs = Backbone(model), Backbone(original)
-    assert ours.active_parameters() == theirs.active_parameters()
+    assert ours.active_parameters == theirs.active_parameters
     torch.testing.assert_close(ours.head_rows(IDS[0]), theirs.head_rows(IDS[0]))
 
 

@@ -88,7 +88,7 @@ def test_a_backbone_in_blocks_decodes_as_transformers_does(kind):
     plain, model = Backbone(tiny_backbone(kind)), wrap(in_blocks(tiny_backbone(kind)))
     backbone, ids = Backbone(model.backbone), torch.tensor([PROMPT])
     assert backbone.quantized and not plain.quantized and backbone.dtype == torch.float32
-    assert backbone.active_parameters() == plain.active_parameters()
+    assert backbone.active_parameters == plain.active_parameters
     torch.testing.assert_close(backbone.head_rows(ids[0]), plain.head_rows(ids[0]), atol=0.01, rtol=0)
     exact = plain.model(ids).logits
     assert ((model.backbone(ids).logits - exact).norm(dim=-1) / exact.norm(dim=-1)).median() < 0.1
