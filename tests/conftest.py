@@ -125,4 +125,8 @@ def launch(port):
     """Run the command on two CPU processes. With no GPU, --multi_gpu only selects torch's own launcher."""
     options = ["--multi_gpu", "--num_processes", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", port]
     env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-    return lambda *args: python("-m", "accelerate.commands.launch", *options, "-m", "diffusion_lfm", *args, env=env)
+
+    def run(*args, program=("-m", "diffusion_lfm")):
+        return python("-m", "accelerate.commands.launch", *options, *program, *args, env=env)
+
+    return run

@@ -119,6 +119,26 @@ def test_a_run_fits_its_minutes_also_when_it_is_resumed(base, tmp_path, clock, s
     assert stop or clock.now == spent
 
 
+UNEQUAL_CLOCKS = """
+import os, sys, types
+from diffusion_lfm.tools.cli.main import main
+from diffusion_lfm.tools.training import budget, estimate, run
+
+budget.time = run.time = types.SimpleNamespace(monotonic=lambda: 0.0)
+run.estimate = lambda *args: estimate.Estimate(9, 0.5, 1000, 0.1 / (1 + int(os.environ["RANK"])), 1000)
+sys.exit(main())
+"""
+
+
+@pytest.mark.outside
+def test_processes_that_time_themselves_differently_agree_on_the_rounds(base, tmp_path, launch):
+    (script := tmp_path / "train.py").write_text(UNEQUAL_CLOCKS)
+    launch("train", "--base-model", base, "--output", tmp_path / "out", *SMALL, "--minutes", 1, program=[script])
+    rounds = json.loads((tmp_path / "out/work/budget.json").read_text())["rounds"]
+    assert sum(rounds) == int(60 * budget.USED / (estimate.EPOCHS * 9 * 0.1))  # what the main process can train on
+    assert recipe_of(tmp_path / "out")["finished"]
+
+
 def test_minutes_take_each_category_in_turn(base, tmp_path, clock, tok, monkeypatch):
     rows = [{"prompt": f"many {i}", "category": "a"} for i in range(300)]
     rows += [{"prompt": f"few {i}", "category": "b"} for i in range(8)]

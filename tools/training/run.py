@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import broadcast_object_list
 
 from ...auto import read_code
 from ...configuration_diffusion_lfm import DiffusionLFMConfig
@@ -121,7 +122,7 @@ def train(
     traces = Traces((trace_dir or work / "traces") / digest([held, shape.taps, shape.layers]), tracer)
     corpus, backbone = Corpus(model, recipe, records, work, traces, compiled), tracer.backend.backbone
     budget = Budget(recipe.minutes, work / "budget.json", started) if recipe.minutes else None
-    cost = estimate(model, corpus, shape)
+    (cost,) = broadcast_object_list([estimate(model, corpus, shape)])  # each one's clock would give it other rounds
     _announce(cost, corpus, budget)
     examples = corpus.build(budget.rounds(cost, len(corpus)) if budget else [len(corpus)])
 
