@@ -159,7 +159,9 @@ class Network(DraftVocabulary):
         layers: list[Any] = list(denoiser.layers)
         self.layers = [(one.shape, build(one.qkv), build(one.out), residual(one.feed_forward)) for one in layers]
         self.head = [residual(block) for block in denoiser.head]
-        self.readout = project(Projection((own(backbone.head_rows(self.vocabulary)),)))
+        rows = backbone.head_rows(self.vocabulary)
+        # Embeddings share a large offset that means nothing, and would take most of a 16-bit logit's precision.
+        self.readout = project(Projection((own(rows - rows.mean(dim=0)),)))
 
     def words(self, tokens: Tensor) -> Tensor:
         """[...] -> [size, hidden]."""
@@ -185,7 +187,6 @@ class Network(DraftVocabulary):
             x = block(x)
         x = self.unit(x)
         named = self.readout(self.lift(x * self.gain))
-        named = named - named.mean(dim=1, keepdim=True)  # embeddings share a large offset that means nothing
         rare, other, bonus = self.extra(x).chunk(3, dim=1)
         copied = cues[:, 2:3]
         at = self.classes[copied]
