@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -18,10 +19,10 @@ from diffusion_lfm.tools.chat import prompt_ids, user
 from diffusion_lfm.tools.cli.main import main
 from diffusion_lfm.tools.images import Scene
 from diffusion_lfm.tools.records import Record
-from diffusion_lfm.tools.training.batches import Canvas, collate
+from diffusion_lfm.tools.training.batches import Canvas, collate, sample_canvases
 from diffusion_lfm.tools.training.corpus import Corpus
 from diffusion_lfm.tools.training.example import Example
-from diffusion_lfm.tools.training.objective import Objective, quick_products
+from diffusion_lfm.tools.training.objective import Objective, half_products, quick_products
 from diffusion_lfm.tools.training.prompts import derived_tasks
 from diffusion_lfm.tools.training.recipe import Recipe
 from diffusion_lfm.tools.training.traces import Tracer, Traces
@@ -125,6 +126,22 @@ def test_training_and_inference_give_the_same_logits(adapted, compiled):
         cues = on_device(canvas_cues(as_text(slot.tokens), canvas.slots))
         inferred.append(engine.denoiser.network.logits(states, cues[opened]))
     torch.testing.assert_close(trained, torch.cat(inferred), atol=0.02, rtol=0)  # traces are stored in fp16
+
+
+@pytest.mark.cpu
+def test_products_in_bf16_give_nearly_the_gradients_of_fp32(adapted, monkeypatch):
+    example, engine = Example(PROMPT * 2 + backbone_tokens(adapted, suppress_tokens=[EOS]), 6), adapted.engine()
+    denoiser, tracer = load(adapted.name_or_path).denoiser.float(), Tracer(engine, adapted.denoiser.shape.layers)
+    objective, found = Objective(denoiser.requires_grad_(), engine.backend.backbone), []
+    batch = collate([(example, sample_canvases(example, 8, Random(0)))], tracer.read, denoiser)
+    for capable in (False, True):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.cpu, "get_capabilities", partial(dict, avx512_bf16=capable))
+            precision = half_products()
+        with precision:
+            loss, _ = objective(batch)
+        found.append(torch.cat([one.flatten() for one in torch.autograd.grad(loss, [*denoiser.parameters()])]))
+    assert 1e-4 < (found[1] - found[0]).norm() / found[0].norm() < 0.05
 
 
 @torch.inference_mode()

@@ -18,7 +18,7 @@ from ..workspace import processes
 from .batches import TOKENS_PER_EXAMPLE, collate, sample_canvases
 from .corpus import BATCH, Corpus
 from .example import Example
-from .objective import Objective, quick_products
+from .objective import Objective, half_products, quick_products
 from .start import random_denoiser
 
 TRIED_PROMPT, TRIED_ANSWER, TRIED_EXAMPLES = 16, 32, 12
@@ -97,8 +97,11 @@ def estimate(model: Any, corpus: Corpus, shape: DenoiserShape) -> Estimate:
     for count in (1, TRIED_EXAMPLES):  # the first warms up
         started = time.perf_counter()
         items = [(example, sample_canvases(example, shape.max_block_size, rng)) for _ in range(count)]
+        batch = collate(items, lambda _: trace, denoiser)
         with quick_products():
-            objective(collate(items, lambda _: trace, denoiser))[0].backward()
+            with half_products():
+                loss, _ = objective(batch)
+            loss.backward()
         denoiser.gain.grad.sum().item()  # type: ignore[union-attr]  # waits for an accelerator
     step = OPTIMISER * (time.perf_counter() - started) / (TRIED_EXAMPLES * TOKENS_PER_EXAMPLE)
 

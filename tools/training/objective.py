@@ -32,12 +32,29 @@ def quick_products() -> Iterator[None]:
         products.fp32_precision = before
 
 
+def half_products() -> torch.autocast:
+    """For a training step's forward pass: products in bf16, on a CPU that has instructions for them."""
+    return torch.autocast("cpu", torch.bfloat16, enabled=bool(torch.cpu.get_capabilities().get("avx512_bf16")))
+
+
 def differentiable(projection: Projection) -> Function:
     def project(x: Tensor) -> Tensor:
         x = F.linear(unit(x) if projection.norm else x, projection.weights[0])
         return swiglu(x) if projection.gated else x
 
     return project
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+    """q, k, v: [rows, heads, head_dim]. keys, values: [kv_heads, past, head_dim]. visible: [rows, past + rows].
+
+    Written out, because torch's fused attention also takes the gradient of the backbone's keys and values.
+    """
+    rows, (kv_heads, past, size) = len(q), keys.shape
+    q = (q * size**-0.5).transpose(0, 1).reshape(kv_heads, -1, size)  # the heads of a group, one under another
+    scores = torch.cat([q @ keys.mT, q @ k.permute(1, 2, 0)], dim=-1).unflatten(1, (-1, rows))
+    old, new = (scores + torch.where(visible, 0, -torch.inf)).softmax(dim=-1).flatten(1, 2).split((past, rows), dim=-1)
+    return (old @ values + new @ v.transpose(0, 1)).view(-1, rows, size).transpose(0, 1).flatten(1)
 
 
 class Objective(nn.Module):
@@ -63,11 +80,7 @@ class Objective(nn.Module):
                 visible = torch.cat([past <= anchors[:, None], canvas == canvas[:, None]], dim=1)
                 if shape.window is not None:
                     visible &= torch.cat([past, at]) > at[:, None] - shape.window
-                k, v = (torch.cat([old[layer], new.transpose(0, 1)], dim=1) for old, new in ((keys, k), (values, v)))
-                own = F.scaled_dot_product_attention(
-                    q.transpose(0, 1)[None], k[None], v[None], visible, enable_gqa=True
-                )
-                mixed.append(own[0].transpose(0, 1).flatten(1))
+                mixed.append(_attention(q, k, v, keys[layer], values[layer], visible))
             return torch.cat(mixed)
 
         states = self.network.states(batch.taps, batch.ids, batch.canvas, batch.slots, attend)

@@ -21,7 +21,7 @@ from .batches import TOKENS_PER_EXAMPLE, Batch, collate, sample_canvases
 from .budget import Budget
 from .example import Example
 from .held_out import evaluate
-from .objective import Objective, quick_products
+from .objective import Objective, half_products, quick_products
 from .optimizer import RotatedAdam
 from .recipe import Recipe
 from .traces import Traces
@@ -78,7 +78,9 @@ class Trainer:
     @quick_products()
     def _update(self, objective: Objective, done: float) -> float:
         """One step. The rate has a short warm-up, and then goes down to nothing in a straight line."""
-        loss, _ = objective(self.batch())
+        batch = self.batch()
+        with half_products():
+            loss, _ = objective(batch)
         self.accelerator.backward(loss)
         if not math.isfinite(self.accelerator.clip_grad_norm_(self.denoiser.parameters(), 1.0)):
             raise RuntimeError(f"The loss is not finite at step {self.step}. Lower --learning-rate.")
