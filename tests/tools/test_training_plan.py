@@ -66,7 +66,7 @@ def test_one_slow_try_does_not_mislead_the_estimate(base, tmp_path, monkeypatch)
     for seconds in ([1, 1, 1], [50, 1, 1]):
         monkeypatch.setattr("diffusion_lfm.tools.training.estimate.repeat", lambda *_, s=seconds, **__: s)
         assert train(base, tmp_path / str(seconds[0]), *STEPS) == 0
-    assert costs[0].answer_seconds == costs[1].answer_seconds
+    assert costs[0] == costs[1]
 
 
 def test_a_stopped_run_loads_and_goes_on(base, tmp_path, monkeypatch):

@@ -1,7 +1,7 @@
 """What a run will take, from a few seconds of trying it."""
 
 import shutil
-import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -80,6 +80,10 @@ def _size(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size > 1e9 else f"{size / 1e6:.0f} MB"
 
 
+def _seconds(work: Callable[[], object]) -> float:
+    return median(repeat(work, number=1, repeat=TRIES))
+
+
 def estimate(model: Any, corpus: Corpus, shape: DenoiserShape) -> Estimate:
     """Times a few passes over random tokens, and the denoiser's on a part of a batch."""
     rng, tracer, workers = Random(0), corpus.traces.tracer, processes().num_processes
@@ -88,22 +92,23 @@ def estimate(model: Any, corpus: Corpus, shape: DenoiserShape) -> Estimate:
     ids = [0 if model.reads_images and token == model.vision().placeholder else token for token in ids]
     options = {"max_new_tokens": 2, "min_new_tokens": 2, "compile": corpus.compiled}
     write = partial(answer_batch, model, [[token] for token in ids[:BATCH]], **options)
-    per_token = median(repeat(write, number=1, repeat=TRIES)) / (2 * BATCH)
+    per_token = _seconds(write) / (2 * BATCH)
 
     example = Example(ids, TRIED_PROMPT - 1)
     trace = {name: tensor.clone() for name, tensor in tracer.read(example).items()}
     denoiser = random_denoiser(shape, backbone, [example], 0).to(backbone.device, torch.float32)
     objective = Objective(denoiser, backbone)
-    for count in (1, TRIED_EXAMPLES):  # the first warms up
-        started = time.perf_counter()
-        items = [(example, sample_canvases(example, shape.max_block_size, rng)) for _ in range(count)]
+    items = [(example, sample_canvases(example, shape.max_block_size, rng)) for _ in range(TRIED_EXAMPLES)]
+
+    @quick_products()
+    def passes() -> None:
         batch = collate(items, lambda _: trace, denoiser)
-        with quick_products():
-            with half_products():
-                loss, _ = objective(batch)
-            loss.backward()
+        with half_products():
+            loss, _ = objective(batch)
+        loss.backward()
         denoiser.gain.grad.sum().item()  # type: ignore[union-attr]  # waits for an accelerator
-    step = OPTIMISER * (time.perf_counter() - started) / (TRIED_EXAMPLES * TOKENS_PER_EXAMPLE)
+
+    step = OPTIMISER * _seconds(passes) / (TRIED_EXAMPLES * TOKENS_PER_EXAMPLE)
 
     prompt, answer = corpus.lengths()
     keys = 2 * trace["keys"][:, :, 0].nbytes
