@@ -26,6 +26,7 @@ from diffusion_lfm.tools.training.transfer import transfer
 from helpers import EOS, PROMPT, VOCABULARY, backbone_tokens, load, new_tokens, save_backbone, tiny_backbone
 from helpers import run as generate
 from safetensors import safe_open
+from safetensors.torch import load_file
 
 pytestmark = pytest.mark.slow
 
@@ -236,6 +237,22 @@ def test_a_transfer_to_a_reordered_backbone_keeps_the_logits(adapter_folder, nam
     wanted, found = logits(donor, donor.denoiser), logits(twin, new)
     new.load_state_dict(before)
     assert (found - wanted).abs().sum(dim=1).mean() < 0.25 * (logits(twin, new) - wanted).abs().sum(dim=1).mean()
+
+
+@pytest.mark.parametrize("transferred", [True, False])
+def test_only_what_a_transfer_carries_over_learns_more_slowly(base, adapter_folder, tmp_path, transferred):
+    def after_a_step(rate):
+        donor = adapter_folder("lfm2") if transferred else "none"
+        options = ["--write-prompts", 8, "--steps", 1, "--transfer-from", donor, "--transfer-rate", rate]
+        assert train(base, tmp_path / str(rate), *SMALL, *options) == 0
+        saved = load_file(tmp_path / str(rate) / "work/checkpoint.safetensors")
+        return {name: weight for name, weight in saved.items() if re.match("denoiser/(?!vocabulary)", name)}
+
+    frozen, slow, full = map(after_a_step, (0, 0.25, 1))
+    moved = {name for name in full if not torch.equal(full[name], frozen[name])}
+    assert moved == {name for name in full if transferred and not re.search(r"\.(qkv|out)\.", name)}
+    for name in moved:
+        torch.testing.assert_close(slow[name], frozen[name].lerp(full[name], 0.25))
 
 
 def test_transfer_from_a_relative_and_no_other(base, adapter_folder, tmp_path, capsys):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...engine.model.denoiser import Denoiser
+from .transfer import ATTENTION
 
 BETAS = (0.9, 0.98)
 WEIGHT_DECAY = 0.05
@@ -18,17 +19,20 @@ WIDEST = 4096  # beyond this an eigendecomposition costs more than it saves
 
 
 class RotatedAdam(torch.optim.Optimizer):
-    def __init__(self, denoiser: Denoiser) -> None:
+    def __init__(self, denoiser: Denoiser, transfer_rate: float = 1.0) -> None:
+        """`transfer_rate` slows all that a transfer carries over: everything but attention."""
         named = list(denoiser.named_parameters())
         groups = [
             {"params": [weight for name, weight in named if name.endswith(".weight") == matrix], "matrix": matrix}
             for matrix in (True, False)
         ]
         super().__init__(groups, {"lr": 0.0})
+        self._rates = {weight: 1.0 if name.endswith(ATTENTION) else transfer_rate for name, weight in named}
         # A step moves every entry about as far, and a sum over the backbone's width adds all those moves up. At the
         # rate of a narrow denoiser's own matrices, the three that meet the backbone would drown in that noise.
-        meeting = (denoiser.context, denoiser.bridge, denoiser.lift) if denoiser.bridge else ()
-        self._slowed = {one.weight: min(one.weight.shape) / max(one.weight.shape) for one in meeting if one}
+        if denoiser.bridge and denoiser.lift:
+            for weight in (denoiser.context.weight, denoiser.bridge.weight, denoiser.lift.weight):
+                self._rates[weight] *= min(weight.shape) / max(weight.shape)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -48,7 +52,7 @@ class RotatedAdam(torch.optim.Optimizer):
                 state["mean"].lerp_(gradient, 1 - BETAS[0])
                 state["square"].lerp_(gradient.square(), 1 - BETAS[1])
                 update = state["mean"] / (state["square"] / (1 - BETAS[1] ** step)).sqrt_().add_(1e-10)
-                rate = group["lr"] * (self._slowed.get(weight, 1.0) if group["matrix"] else VECTOR_RATE)
+                rate = group["lr"] * self._rates[weight] * (1.0 if group["matrix"] else VECTOR_RATE)
                 if group["matrix"]:
                     weight.mul_(1 - rate * WEIGHT_DECAY)
                 weight.sub_(update @ state["basis"].T if rotates else update, alpha=rate / (1 - BETAS[0] ** step))

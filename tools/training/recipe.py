@@ -29,6 +29,7 @@ class Recipe:
     minutes: float = _option(0.0, "fit the whole run into this time, in place of --steps; 0 means no limit", 0, 1e6)
     batch_tokens: int = _option(2048, "canvas tokens in a step, over all processes", 16)
     learning_rate: float = _option(3e-3, "the peak learning rate", 1e-9, 1)
+    transfer_rate: float = _option(0.2, "the share of that rate for the weights that a transfer carries over", 0, 1)
     seed: int = _option(0, "decides the written prompts, the samples and the batches", 0)
 
     def __post_init__(self) -> None:

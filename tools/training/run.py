@@ -133,7 +133,8 @@ def train(
         transfer(giver, denoiser, examples, traces, compiled)
         del giver
     steps = max(2 * EPOCHS * tokens // recipe.batch_tokens, 1) if budget else recipe.steps
-    trainer = Trainer(denoiser.to(backbone.device, torch.float32), backbone, examples, traces, recipe, steps, budget)
+    denoiser.to(backbone.device, torch.float32)
+    trainer = Trainer(denoiser, backbone, examples, traces, recipe, steps, budget, transferred=bool(donor))
     record = asdict(recipe) | {
         "depth": len(shape.layers),
         "width": shape.width,

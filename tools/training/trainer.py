@@ -46,6 +46,7 @@ class Trainer:
         recipe: Recipe,
         steps: int,
         budget: Budget | None = None,
+        transferred: bool = False,
     ) -> None:
         """It ends after `steps`, or with the `budget`."""
         self.accelerator = Accelerator(
@@ -56,7 +57,7 @@ class Trainer:
         held_out = min(HELD_OUT, len(examples) // 20)
         self.held_out, self.examples = examples[:held_out], examples[held_out:]
         self.objective = Objective(denoiser, backbone)
-        self.optimizer = RotatedAdam(denoiser)
+        self.optimizer = RotatedAdam(denoiser, recipe.transfer_rate if transferred else 1.0)
         self.step, self.steps, self.budget = 0, steps, budget
 
     def batch(self) -> Batch:

@@ -19,7 +19,8 @@ from .objective import differentiable
 from .start import token_counts
 from .traces import Tracer, Traces, unit
 
-OWN = ("mask_embedding", "context.weight", "bridge.weight", "lift.weight", "qkv.weight", "out.weight")
+ATTENTION = ("qkv.weight", "out.weight")
+OWN = ("mask_embedding", "context.weight", "bridge.weight", "lift.weight", *ATTENTION)
 SAMPLES = 4  # answer tokens for each input of the context's matrix
 RIDGE = 0.1
 ROWS = 4096  # embeddings at a time
