@@ -70,6 +70,21 @@ def test_one_slow_try_does_not_mislead_the_estimate(base, tmp_path, monkeypatch)
     assert costs[0] == costs[1]
 
 
+def test_neither_smaller_batches_nor_more_processes_shorten_the_optimisers_step(base, tmp_path, monkeypatch):
+    costs, original = [], run.estimate
+    monkeypatch.setattr(run, "estimate", lambda *args: costs.append(original(*args)) or costs[-1])
+    monkeypatch.setattr(estimate, "repeat", lambda *_, **__: [1])
+
+    def step_seconds(tokens, workers):
+        monkeypatch.setattr(estimate, "processes", lambda: SimpleNamespace(num_processes=workers))
+        options = ["--max-new-tokens", 12, "--write-prompts", 4, "--steps", 1, "--batch-tokens", tokens]
+        assert train(base, tmp_path / f"{tokens}-{workers}", *options) == 0
+        return tokens * costs[-1].token_seconds
+
+    whole, half, shared = step_seconds(192, 1), step_seconds(96, 1), step_seconds(192, 2)
+    assert shared == pytest.approx(half) and 0.55 * whole < half < whole
+
+
 def test_a_stopped_run_loads_and_goes_on(base, tmp_path, monkeypatch):
     batch = Trainer.batch
     with monkeypatch.context() as patch:

@@ -23,7 +23,10 @@ from .start import random_denoiser
 
 TRIED_PROMPT, TRIED_ANSWER, TRIED_EXAMPLES = 16, 32, 12
 TRIES = 3  # one alone can take several times as long, above all the first
-OPTIMISER = 1.3  # a step's time, over that of its passes
+LONGER_TEXTS = 1.2  # a pass's time on real examples, over that on the short one that is tried
+OPTIMISER = 1.5
+"""Its step takes as long as the passes over so many canvas tokens, for each unit of the denoiser's hidden size. Trying
+it would take a decomposition of every matrix."""
 CHECKPOINT = 40  # bytes for a weight: it, its moments and its bases in fp32, twice while the file is replaced
 EPOCHS = 4
 """Canvas tokens to train on for each answer token, where time is shared out. With more, it is learnt by heart."""
@@ -108,7 +111,8 @@ def estimate(model: Any, corpus: Corpus, shape: DenoiserShape) -> Estimate:
         loss.backward()
         denoiser.gain.grad.sum().item()  # type: ignore[union-attr]  # waits for an accelerator
 
-    step = OPTIMISER * _seconds(passes) / (TRIED_EXAMPLES * TOKENS_PER_EXAMPLE)
+    per_canvas_token = _seconds(passes) / (TRIED_EXAMPLES * TOKENS_PER_EXAMPLE)
+    optimiser = OPTIMISER * len(denoiser.gain) / corpus.recipe.batch_tokens  # every process repeats its step
 
     prompt, answer = corpus.lengths()
     keys = 2 * trace["keys"][:, :, 0].nbytes
@@ -117,6 +121,6 @@ def estimate(model: Any, corpus: Corpus, shape: DenoiserShape) -> Estimate:
         answer_tokens=answer,
         answer_seconds=(prompt + answer) * per_token / workers,
         trace_bytes=(prompt + answer) * keys + answer * states,
-        token_seconds=step / workers,
+        token_seconds=per_canvas_token * (LONGER_TEXTS / workers + optimiser),
         checkpoint_bytes=CHECKPOINT * sum(weight.numel() for weight in denoiser.parameters()),
     )
