@@ -255,7 +255,7 @@ def test_a_transfer_to_a_reordered_backbone_keeps_the_logits(adapter_folder, nam
 
 
 @pytest.mark.parametrize("transferred", [True, False])
-def test_only_what_a_transfer_carries_over_learns_more_slowly(base, adapter_folder, tmp_path, transferred):
+def test_only_what_a_transfer_carries_over_learns_more_slowly(base, adapter_folder, tmp_path, capsys, transferred):
     def after_a_step(rate):
         donor = adapter_folder("lfm2") if transferred else "none"
         options = ["--write-prompts", 8, "--steps", 1, "--transfer-from", donor, "--transfer-rate", rate]
@@ -264,6 +264,7 @@ def test_only_what_a_transfer_carries_over_learns_more_slowly(base, adapter_fold
         return {name: weight for name, weight in saved.items() if re.match("denoiser/(?!vocabulary)", name)}
 
     frozen, slow, full = map(after_a_step, (0, 0.25, 1))
+    assert ("--transfer-rate has no effect" in capsys.readouterr().err) != transferred
     moved = {name for name in full if not torch.equal(full[name], frozen[name])}
     assert moved == {name for name in full if transferred and not re.search(r"\.(qkv|out)\.", name)}
     for name in moved:

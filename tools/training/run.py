@@ -99,6 +99,8 @@ def train(
     fingerprint = source.fingerprint()
     earlier = find_earlier(init_from, fingerprint) if init_from else None
     donor = None if earlier or older else find_donor(transfer_from, source, recipe)
+    if not donor and recipe.transfer_rate != Recipe.transfer_rate:
+        warn("--transfer-rate has no effect, since this run is no transfer. To slow all weights, use --learning-rate.")
     config = DiffusionLFMConfig(source.name, source.commit(), block_size=recipe.block_size, prefix_window=None)
     config.steps = max(1, recipe.block_size * 3 // 4)
     model = DiffusionLFMForCausalLM(config, source.model(**load_options), source=source).requires_grad_(False)
