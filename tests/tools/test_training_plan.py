@@ -47,32 +47,34 @@ def base(tmp_path_factory):
     return save_backbone(tiny_backbone("llama", hidden_size=48), tmp_path_factory.mktemp("base"))
 
 
-def test_the_estimate_comes_first_and_a_small_disk_is_refused(base, tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def costs(monkeypatch):
+    """Each run's estimate, in order."""
+    made, original = [], run.estimate
+    monkeypatch.setattr(run, "estimate", lambda *args: made.append(original(*args)) or made[-1])
+    return made
+
+
+def test_the_estimate_comes_first_and_a_small_disk_is_refused(base, tmp_path, costs, monkeypatch, capsys):
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=1000))
         assert train(base, tmp_path, *STEPS) == 1
     text = capsys.readouterr().err
     assert re.search(r"Estimate: .* 60 answers .* of disk", text) and "--trace-dir" in text and "Answers" not in text
-    costs, original = [], run.estimate
-    monkeypatch.setattr(run, "estimate", lambda *args: costs.append(original(*args)) or costs[-1])
     assert train(base, tmp_path, *STEPS, "--seed", 1) == 0  # a refusal leaves the folder free for other settings
     written = sum(file.stat().st_size for file in tmp_path.glob("work/traces/*/*"))
-    assert 0.4 < 60 * costs[0].trace_bytes / written < 2.5
+    assert 0.4 < 60 * costs[-1].trace_bytes / written < 2.5
     assert len(re.findall(r"held out: [\d.]+ tokens per pass", capsys.readouterr().err)) > 3
 
 
-def test_one_slow_try_does_not_mislead_the_estimate(base, tmp_path, monkeypatch):
-    costs, original = [], run.estimate
-    monkeypatch.setattr(run, "estimate", lambda *args: costs.append(original(*args)) or costs[-1])
+def test_one_slow_try_does_not_mislead_the_estimate(base, tmp_path, costs, monkeypatch):
     for seconds in ([1, 1, 1], [50, 1, 1]):
         monkeypatch.setattr("diffusion_lfm.tools.training.estimate.repeat", lambda *_, s=seconds, **__: s)
         assert train(base, tmp_path / str(seconds[0]), *STEPS) == 0
     assert costs[0] == costs[1]
 
 
-def test_neither_smaller_batches_nor_more_processes_shorten_the_optimisers_step(base, tmp_path, monkeypatch):
-    costs, original = [], run.estimate
-    monkeypatch.setattr(run, "estimate", lambda *args: costs.append(original(*args)) or costs[-1])
+def test_neither_smaller_batches_nor_more_processes_shorten_the_optimisers_step(base, tmp_path, costs, monkeypatch):
     monkeypatch.setattr(estimate, "repeat", lambda *_, **__: [1])
 
     def step_seconds(tokens, workers):
