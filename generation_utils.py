@@ -17,10 +17,10 @@ from .engine.checks import integer, number, plain
 from .engine.conventions import check_ids, embedded_prompts, id_prompts, with_processors
 from .engine.decode.best_of import score
 from .engine.decode.calls import Call, KeptPrefixes, Prompts
+from .engine.decode.method import Engine
 from .engine.decode.monitor import columns
 from .engine.decode.options import MAX_CANDIDATES, ModelLimits, Options, resolve
 from .engine.decode.rollouts import merge_slots, merge_under_schema, parse_slot
-from .engine.decode.rule import Engine
 from .engine.decode.sequence import Sequence
 from .engine.model.batch import upload
 from .engine.model.vision import IMAGE_INPUTS, Vision
@@ -99,7 +99,7 @@ class DiffusionGenerationMixin:
             call = Call(self.engine(options.use_cache, options.compile), options)
             rows = everyone = trunks = call.open(prompts, guide, options.temperature)
             if options.copies == 1:
-                call.run(trunks, streams=not options.best_of, keep_slot=options.return_dict_in_generate)
+                call.run(trunks, streams=not options.best_of, keep_cache=options.return_dict_in_generate)
             else:
                 rows = everyone = call.branch(trunks, options.copies)
             extras: dict[str, Any] = {"past_key_values": call.kept(trunks)}
@@ -155,7 +155,7 @@ class DiffusionGenerationMixin:
             guide.pause_at = fork_at
             call = Call(self.engine(options.use_cache, options.compile), options)
             trunks = call.open(prompts, guide, (0.0,) * len(prompts.tokens))
-            call.run(trunks, streams=len(trunks) == 1, keep_slot=True)
+            call.run(trunks, streams=len(trunks) == 1, keep_cache=True)
             for row in trunks:
                 if row.finish == "stop":
                     warnings.warn(

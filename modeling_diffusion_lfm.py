@@ -32,13 +32,13 @@ from .engine.hub.formats import check_format
 from .engine.hub.loading import Source, take_hub_options
 from .engine.hub.quantizer import PRECISIONS, check_quantizable, quantized_copy
 from .engine.hub.repository import push_repository, save_repository
-from .engine.hub.shelf import Shelf
+from .engine.hub.shipped_adapters import ShippedAdapters
 from .engine.images import read_image
 from .engine.model.architecture import check_attention, context_length
 from .engine.model.backbone import Backbone, execution_device
 from .engine.model.denoiser import Denoiser
 from .engine.model.quantized import is_quantized
-from .engine.model.vision import sees
+from .engine.model.vision import is_vision_model
 from .engine.runtime import Parts, Runtime
 from .engine.scoring import all_logits
 from .generation_utils import DiffusionGenerationMixin
@@ -70,7 +70,7 @@ class DiffusionLFMForCausalLM(DiffusionGenerationMixin, PreTrainedModel, Generat
         self.metadata = weights.metadata if weights else {}
         self.unused = weights.tensors if weights and added is None else {}
         device = Backbone(backbone).device  # which also refuses an unsupported backbone
-        text, self.reads_images = backbone.config.get_text_config(), sees(backbone.config)
+        text, self.reads_images = backbone.config.get_text_config(), is_vision_model(backbone.config)
         self.denoiser = added.to(device).requires_grad_(False) if isinstance(added, Denoiser) else None
         self.mask_embedding = nn.Parameter(added.to(device), requires_grad=False) if isinstance(added, Tensor) else None
         self.drafter = drafter.to(device, backbone.dtype).requires_grad_(False) if drafter else None
@@ -283,7 +283,7 @@ def _find_weights(
     if not brought and (not source.has_fingerprint(stamp) if stamp else swapped):
         if config.drafter_name_or_path:
             return weights, None
-        shelf = Shelf.of(repository, hub)
+        shelf = ShippedAdapters.of(repository, hub)
         if (shelved := shelf.find("base_fingerprint", source.has_fingerprint)) is None:
             known = " or ".join([str(config.base_model_name_or_path), *shelf.adapters])
             borrow = f". For a fine-tune or a GGUF file of {known}, pass drafter={repository!r}."

@@ -5,7 +5,7 @@ from typing import Any
 
 from .configuration_diffusion_lfm import DiffusionLFMConfig
 from .engine.hub.loading import Source, take_hub_options
-from .engine.model.vision import sees
+from .engine.model.vision import is_vision_model
 
 
 def _source(repository: str | os.PathLike[str], kwargs: dict[str, Any]) -> Source:
@@ -27,4 +27,4 @@ class DiffusionLFMProcessor:
     @classmethod
     def from_pretrained(cls, repository: str | os.PathLike[str], **kwargs: Any) -> Any:
         source = _source(repository, kwargs)
-        return source.processor(**kwargs) if sees(source.whole_config()) else source.tokenizer(**kwargs)
+        return source.processor(**kwargs) if is_vision_model(source.whole_config()) else source.tokenizer(**kwargs)

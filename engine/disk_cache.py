@@ -24,7 +24,7 @@ from .files import replacing, write_json
 logger = logging.getLogger("diffusion_lfm")
 
 VERSION = 1
-SMALL_MODEL = 8_000_000
+MIN_CACHED_PARAMETERS = 8_000_000
 """With fewer weights, nothing takes long enough to be worth keeping, or timing."""
 UNUSED_DAYS = 30
 SPARE_BYTES = 1 << 30

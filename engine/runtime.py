@@ -19,7 +19,7 @@ from .backends.native.build import NO_COMPILER
 from .backends.public import CachedBackend, ReferenceBackend
 from .backends.selftest import TEXT, Check, SelfTest, SelfTestReport
 from .backends.torch_backend import TorchBackend
-from .decode.rule import Engine
+from .decode.method import Engine
 from .drafters.adapter import AdapterDrafter
 from .drafters.base import Drafter
 from .drafters.context import ContextDrafter
@@ -30,7 +30,7 @@ from .drafters.timing import calibrate
 from .hub.dspark import BlockWeights
 from .model.backbone import Backbone
 from .model.denoiser import Denoiser
-from .model.vision import NO_TOWER, Vision, sees
+from .model.vision import NO_VISION_ENCODER, Vision, is_vision_model
 
 logger = logging.getLogger("diffusion_lfm")
 
@@ -51,13 +51,13 @@ class Parts:
     drafter: BlockWeights | None = None
     only_context: bool = False  # drafter="context": nothing trained drafts
 
-    def backbone(self, taps: Sequence[int] = (), label: str | None = None) -> Backbone:
-        taps = [
-            *taps,
+    def backbone(self, feature_layers: Sequence[int] = (), label: str | None = None) -> Backbone:
+        feature_layers = [
+            *feature_layers,
             *(self.denoiser.shape.taps if self.denoiser else ()),
-            *(self.drafter.taps if self.drafter else ()),
+            *(self.drafter.feature_layers if self.drafter else ()),
         ]
-        return Backbone(self.causal_model, self.mask_embedding, sorted(set(taps)), label)
+        return Backbone(self.causal_model, self.mask_embedding, sorted(set(feature_layers)), label)
 
     @torch.no_grad()
     def engine(self, backend: Backend) -> Engine:
@@ -85,13 +85,13 @@ class Runtime:
     came from files, and will again: what is made from them is kept on disk.
     """
 
-    def __init__(self, taps: Sequence[int] = (), label: str | None = None) -> None:
-        self.taps, self.label, self._lock = tuple(taps), label, threading.RLock()
+    def __init__(self, feature_layers: Sequence[int] = (), label: str | None = None) -> None:
+        self.feature_layers, self.label, self._lock = tuple(feature_layers), label, threading.RLock()
         self._first: Hashable = None  # the weights that the label is for
         self.reset()
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return Runtime, (self.taps, self.label)  # a copy of a model starts untested
+        return Runtime, (self.feature_layers, self.label)  # a copy of a model starts untested
 
     def reset(self) -> None:
         with self._lock:
@@ -104,7 +104,7 @@ class Runtime:
     def _backbone(self, model: Any) -> Backbone:
         """Weights that change while a program runs, as in training, would fill the disk."""
         self._first = self._first or self._weights
-        return model.parts().backbone(self.taps, self.label if self._weights == self._first else None)
+        return model.parts().backbone(self.feature_layers, self.label if self._weights == self._first else None)
 
     def _follow(self, model: Any) -> None:
         if self._weights != (signature := _signature(model)):
@@ -113,8 +113,8 @@ class Runtime:
 
     def vision(self, model: Any) -> Vision:
         backbone = model.parts().causal_model
-        if not sees(backbone.config):
-            raise ValueError(NO_TOWER)
+        if not is_vision_model(backbone.config):
+            raise ValueError(NO_VISION_ENCODER)
         with self._lock:
             self._follow(model)
             self._vision = self._vision or Vision(backbone)

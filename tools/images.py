@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from ..engine.images import read_image
-from ..engine.model.vision import IMAGE_INPUTS, NO_TOWER, Seen
+from ..engine.model.vision import IMAGE_INPUTS, NO_VISION_ENCODER, EncodedPrompts
 from .chat import Messages
 
 
@@ -25,7 +25,7 @@ def showing(messages: Messages, count: int) -> list[Any]:
 
 def check_sight(model: Any) -> None:
     if not model.reads_images:
-        raise ValueError(NO_TOWER)
+        raise ValueError(NO_VISION_ENCODER)
     if not model.default_tokenizer().chat_template:
         raise ValueError("The backbone's tokenizer has no chat template to place images. Use its Instruct version.")
 
@@ -71,6 +71,6 @@ class Scene:
     def ids(self) -> list[int]:
         return self.inputs()[0]
 
-    def read(self) -> Seen:
+    def read(self) -> EncodedPrompts:
         ids, pixels = self.inputs()
         return self.model.vision().read([ids], pixels)

@@ -113,11 +113,9 @@ class DiffusionLFM(nn.Module):
         lengths = torch.as_tensor(prefix_lengths, device=ids.device).flatten().expand(len(ids))
         causal = (keep & (torch.arange(ids.shape[1], device=ids.device) < lengths[:, None])).sum(dim=1).tolist()
         canvas = ids.masked_fill(masked.to(ids.device, torch.bool), MASK)
-        rows, cache = [row[own].tolist() for row, own in zip(canvas, keep, strict=True)], backend.cache()
+        rows, pool = [row[own].tolist() for row, own in zip(canvas, keep, strict=True)], backend.kv_pool()
         segments = [
-            Segment(cache.open([]), row, canvas=len(row) - count)
-            for row, count in zip(rows, causal, strict=True)
-            if row
+            Segment(pool.open([]), row, canvas=len(row) - count) for row, count in zip(rows, causal, strict=True) if row
         ]
         states = backend.forward(backend.batch(segments)).states[:, -1].to(backend.backbone.dtype)
         return states.new_zeros(*ids.shape, states.shape[-1]).masked_scatter(keep[..., None], states)

@@ -29,11 +29,11 @@ class Group:
         self.plain = False  # it needs no mask but the causal one, if any
         if batch and self.count == 1:
             segment, end = batch.segments[first], batch.ends[first]
-            cells = segment.slot.cells[:end]
-            low, high = int(cells.min()), int(cells.max()) + 1
+            kv_slots = segment.cache.kv_slots[:end]
+            low, high = int(kv_slots.min()), int(kv_slots.max()) + 1
             if high - low <= 1.25 * end + 32:
                 self.run = range(low, high)
-                self.in_order = high - low == end and bool((cells[1:] > cells[:-1]).all())
+                self.in_order = high - low == end and bool((kv_slots[1:] > kv_slots[:-1]).all())
             causal = self.width == end and segment.is_chain and not segment.canvas
             self.plain = self.in_order and (self.width == 1 or causal)
         self._masks: dict[tuple[int | None, torch.dtype, int], Tensor] = {}
@@ -63,13 +63,13 @@ class Group:
     def mask(self, window: int | None, dtype: torch.dtype, repeats: int = 1) -> Tensor:
         """[segments, 1, width * repeats, keys], as `read` orders them. Additive: eager attention misreads booleans."""
         if (window, dtype, repeats) not in self._masks:
-            cells, seen_from, seen_until, positions = self.keys[:, :, None, :]
+            kv_slots, seen_from, seen_until, positions = self.keys[:, :, None, :]
             seen = (seen_from <= self.ranks[..., None]) & (self.ranks[..., None] < seen_until)
             if window is not None:
                 seen &= positions > self.positions[..., None] - window
             if self.run and not self.in_order:
                 spread = seen.new_zeros(1, self.width, len(self.run))
-                seen = spread.index_copy_(2, cells.flatten() - self.run.start, seen)
+                seen = spread.index_copy_(2, kv_slots.flatten() - self.run.start, seen)
             mask = torch.full_like(seen, torch.finfo(dtype).min, dtype=dtype).masked_fill_(seen, 0)
             self._masks[window, dtype, repeats] = mask[:, None, :, None].expand(-1, 1, -1, repeats, -1).flatten(2, 3)
         return self._masks[window, dtype, repeats]

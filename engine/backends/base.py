@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..model.backbone import Backbone
 from ..model.batch import Batch, ForwardOutput, Segment
-from ..model.cache import Cache, CacheSlot, Provenance
+from ..model.cache import KVPool, Provenance, SequenceCache
 from ..model.description import Layer
 from ..model.rotary import Rotary
 from .layers import Probe, Stack
@@ -84,9 +84,9 @@ class Backend(ABC):
         with torch.inference_mode(), torch.autocast(self.device.type, enabled=False) if cast else nullcontext():
             yield
 
-    def cache(self) -> Cache:
+    def kv_pool(self) -> KVPool:
         """For a scheduler that brings none."""
-        return Cache(self.backbone.blank_tail(self.ops.dtype))
+        return KVPool(self.backbone.blank_tail(self.ops.dtype))
 
     def batch(self, segments: Sequence[Segment]) -> Batch:
         """The segments, laid out as suits this backend."""
@@ -129,12 +129,12 @@ class Backend(ABC):
         """Of a slot whose prompt has this length."""
         return Provenance(self.backbone.rotary.horizon(prompt), observed)
 
-    def read(self, slot: CacheSlot, tokens: list[int]) -> Iterator[Tensor]:
+    def read(self, cache: SequenceCache, tokens: list[int]) -> Iterator[Tensor]:
         """Bring `slot` up to `tokens`. Yields the states of what it lacked, a chunk at a time."""
-        for at in range(len(slot.tokens), len(tokens), self.chunk):
+        for at in range(len(cache.tokens), len(tokens), self.chunk):
             chunk = tokens[at : at + self.chunk]
-            output = self.forward(self.batch([Segment(slot, chunk)]))
-            slot.cache.commit(output, [range(len(chunk))])
+            output = self.forward(self.batch([Segment(cache, chunk)]))
+            cache.pool.commit(output, [range(len(chunk))])
             yield output.states[: len(chunk)]
 
     def run(self, function: Callable[..., tuple[Tensor, ...]], batch: Batch, *inputs: Tensor) -> tuple[Tensor, ...]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..model.architecture import AttentionShape
 from ..model.backbone import Backbone
 from ..model.batch import MASK, Batch, Layout, Segment
-from ..model.cache import Cache
+from ..model.cache import KVPool
 from ..model.description import Norm
 from ..model.rotary import Rotary
 from .base import PassCosts
@@ -64,7 +64,7 @@ class FusedOps(Ops):
         def place(qkv: Tensor, layout: Layout) -> Tensor:
             angles = layout.shared(("angles", shape.kind), lambda: rotary.of(layout, shape.kind))
             qkv = turn(qkv, *angles, shape.heads + shape.kv_heads, weight, norm.eps)
-            layout.cache.write(shape.layer, layout.cells, qkv[:, shape.heads :])
+            layout.pool.write(shape.layer, layout.kv_slots, qkv[:, shape.heads :])
             return qkv[:, : shape.heads]
 
         return place
@@ -105,35 +105,35 @@ class GraphBackend(TorchBackend):
         super().__init__(backbone)
         self.chunk = STATIC_ROWS
         with self.running():  # or the first tail would differ from all later ones, and cost a compilation
-            self._cache = Cache(backbone.blank_tail(self.ops.dtype), FIRST_CELLS)
+            self._pool = KVPool(backbone.blank_tail(self.ops.dtype), FIRST_CELLS)
         self._recordings: OrderedDict[Hashable, Pass] = OrderedDict()
         self._capacity = FIRST_CELLS
         self._studio: Any = None  # the stream and the memory that recordings share
         self.costs = PassCosts.estimate(0.002, 0, 0.002, self.costs.experts)  # padding makes the first rows free
 
-    def cache(self) -> Cache:
+    def kv_pool(self) -> KVPool:
         """Always the same one: the recordings hold its addresses."""
-        return self._cache
+        return self._pool
 
     def batch(self, segments: Sequence[Segment]) -> Batch:
         longest = max(len(segment.tokens) for segment in segments)
         width = next((width for width in WIDTHS if width >= longest), longest)
-        named = any(min(segment.tokens) < MASK for segment in segments if segment.slot.embeddings)
+        named = any(min(segment.tokens) < MASK for segment in segments if segment.cache.embeddings)
         if named or width * len(segments) > STATIC_ROWS:
             return Batch(segments)
         for segment in segments:
-            segment.slot.lend(len(segment.slot.tokens) + len(segment.tokens))
+            segment.cache.lend(len(segment.cache.tokens) + len(segment.tokens))
         # By the cells in reserve, not by the tokens so far, so that a growing sequence keeps its shape.
-        keys = max(FEWEST_KEYS, *(len(segment.slot.cells) for segment in segments))
+        keys = max(FEWEST_KEYS, *(len(segment.cache.kv_slots) for segment in segments))
         return Batch(segments, (width, 1 << (keys - 1).bit_length()))
 
     def run(self, function: Pass, batch: Batch, *inputs: Tensor) -> tuple[Tensor, ...]:
-        if not batch.padded or batch.cache is not self._cache:
+        if not batch.padded or batch.pool is not self._pool:
             return super().run(function, batch, *inputs)
-        if self._capacity != batch.cache.capacity:  # the stores are about to move
+        if self._capacity != batch.pool.capacity:  # the stores are about to move
             self._recordings.clear()
-            self._capacity, self._studio = batch.cache.capacity, None
-        dimensions, held, table = batch.dimensions, batch.cache, torch.from_numpy(batch.table)
+            self._capacity, self._studio = batch.pool.capacity, None
+        dimensions, held, table = batch.dimensions, batch.pool, torch.from_numpy(batch.table)
         key = function.__qualname__, dimensions, *(tensor.shape for tensor in inputs)
         if key not in self._recordings:
             self._recordings[key] = self.record(

@@ -61,10 +61,10 @@ class Stack:
         layers: Sequence[Layer],
         rotary: Rotary,
         ops: Ops,
-        taps: tuple[int, ...] = (),
+        feature_layers: tuple[int, ...] = (),
         names: list[tuple[str, str, str]] | None = None,
     ) -> None:
-        self.taps, self.names = taps, names or []
+        self.feature_layers, self.names = feature_layers, names or []
         self.layers = [
             (
                 _mixer(one.mixer, rotary, ops),
@@ -82,7 +82,7 @@ class Stack:
         taps: list[Tensor] = []
         conv_inputs: list[Tensor] = []
         for depth, (mixer, after_mixer, feed_forward, after_feed_forward) in enumerate(self.layers):
-            if depth in self.taps:
+            if depth in self.feature_layers:
                 taps.append(x)
             y = mixer(x, layout, tails, conv_inputs)
             y = probe(self.names[depth][0], y) if probe else y

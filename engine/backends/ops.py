@@ -123,7 +123,7 @@ class Ops:
             turning = qkv.narrow(1, 0, shape.heads + shape.kv_heads)
             turning.copy_(torch.bmm(normalise(turning) if normalise else turning, matrices))
             queries, entries = qkv.split_with_sizes((shape.heads, 2 * shape.kv_heads), dim=1)
-            layout.cache.write(shape.layer, layout.cells, entries)
+            layout.pool.write(shape.layer, layout.kv_slots, entries)
             return queries
 
         return place
@@ -131,4 +131,4 @@ class Ops:
     def attention(self, shape: AttentionShape, rotary: Rotary, head_norm: Norm | None = None) -> Step:
         """[rows, heads + 2 * kv_heads, head_dim], which is used up -> [rows, heads * head_dim]."""
         place = self.placement(shape, rotary, head_norm)
-        return lambda qkv, layout: attend(place(qkv, layout), layout.cache.stores[shape.layer], layout, shape.window)
+        return lambda qkv, layout: attend(place(qkv, layout), layout.pool.stores[shape.layer], layout, shape.window)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..model.architecture import declared
 from ..model.backbone import Backbone
 from ..model.batch import Batch, ForwardOutput, Layout, Segment
-from ..model.cache import Cache
+from ..model.cache import KVPool
 from .attention import Group
 from .base import Backend, PassCosts
 from .layers import Probe
@@ -32,7 +32,7 @@ class _Lent(transformers.Cache):
     def write(self, layer: int, keys: Tensor, values: Tensor) -> Tensor:
         """keys, values: [segments, kv_heads, width, head_dim]."""
         entries = self.grid.pack(torch.cat([keys, values], dim=1).transpose(1, 2))
-        return self.layout.cache.write(layer, self.layout.cells, entries.to(self.tails.dtype))
+        return self.layout.pool.write(layer, self.layout.kv_slots, entries.to(self.tails.dtype))
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         held = self.grid.read(self.write(layer_idx, keys, values))
@@ -91,7 +91,7 @@ class CachedBackend(Backend):
                 return_dict=True,
                 **{self._cache_name: lent},
             )
-        states = [*(taps[depth] for depth in backbone.taps), output.last_hidden_state]
+        states = [*(taps[depth] for depth in backbone.feature_layers), output.last_hidden_state]
         stacked = torch.stack([grid.pack(state).to(self.device, self.ops.dtype) for state in states], dim=1)
         return ForwardOutput(batch, stacked, torch.stack(lent.conv_inputs) if lent.conv_inputs else tails)
 
@@ -119,7 +119,7 @@ class CachedBackend(Backend):
         for i, modules in enumerate(zip(backbone.mixers, backbone.feed_forwards, backbone.layers, strict=True)):
             if probe:
                 changes += zip(modules, (partial(look, probe, name) for name in backbone.probe_names(i)), strict=True)
-            if i + 1 in backbone.taps:
+            if i + 1 in backbone.feature_layers:
                 changes.append((backbone.layers[i], partial(taps.setdefault, i + 1)))
         with ExitStack() as hooks:
             for module, change in changes:
@@ -140,20 +140,20 @@ class ReferenceBackend(CachedBackend):
         super().__init__(backbone)
         self.chunk, self.costs = 1 << 62, PassCosts.estimate()
 
-    def cache(self) -> Cache:
-        return Cache(self.backbone.blank_tail(self.ops.dtype)[:0, :0])  # it needs no tails
+    def kv_pool(self) -> KVPool:
+        return KVPool(self.backbone.blank_tail(self.ops.dtype)[:0, :0])  # it needs no tails
 
     def forward(self, batch: Batch, probe: Probe | None = None) -> ForwardOutput:
-        passing, segments = self.cache(), []
+        passing, segments = self.kv_pool(), []
         for segment in batch.segments:
-            slot, tokens = segment.slot, segment.slot.tokens + segment.tokens
-            blank = passing.open(tokens, provenance=slot.provenance, expected=len(tokens), embeddings=slot.embeddings)
+            cache, tokens = segment.cache, segment.cache.tokens + segment.tokens
+            blank = passing.open(tokens, provenance=cache.provenance, expected=len(tokens), embeddings=cache.embeddings)
             segments.append(Segment(blank, tokens, canvas=segment.canvas))
         whole = Batch(segments)
         output = super().forward(whole, probe)
         layout = batch.layout(self.device)
         rows = layout.positions + layout.positions.new_tensor(whole.offsets)[layout.owners]
-        cells = whole.layout(self.device).cells[rows]
+        kv_slots = whole.layout(self.device).kv_slots[rows]
         for layer, store in passing.stores.items():  # only a drafter reads these
-            batch.cache.write(layer, layout.cells, store[:, cells.to(store.device)].transpose(0, 1))
+            batch.pool.write(layer, layout.kv_slots, store[:, kv_slots.to(store.device)].transpose(0, 1))
         return ForwardOutput(batch, output.states[rows], output.conv_inputs)

@@ -95,7 +95,7 @@ class SelfTest:
         reference = ReferenceBackend(self.backbone)
         self._files = MappedFiles() if self.backbone.large and self.backbone.device.type == "cpu" else None
         with reference.running():
-            batch = reference.batch([Segment(reference.cache().open([]), self.ids, canvas=CANVAS)])
+            batch = reference.batch([Segment(reference.kv_pool().open([]), self.ids, canvas=CANVAS)])
             states = reference.forward(batch, self._record).states
             self._record("hidden states", states.flatten(1))
             self.logits = reference.logits(states[-3:, -1])
@@ -135,7 +135,7 @@ class SelfTest:
         if hooked or not (backbone.label and backend.identity):
             return None
         versions = code_digest(), torch.__version__, transformers.__version__
-        uses = backbone.config.to_json_string(), backbone.taps, backbone.mask_embedding is None
+        uses = backbone.config.to_json_string(), backbone.feature_layers, backbone.mask_embedding is None
         return Entry("verdict", backbone.label, backend.identity, versions, uses)
 
     def _judge(self, backend: Backend) -> Check:
@@ -154,16 +154,16 @@ class SelfTest:
         """Read the same tokens in the ways that decoding does. Returns the error at each place."""
         found: dict[str, list[Tensor]] = {}
         replayed: list[Tensor] = []
-        slot = backend.cache().open([], expected=len(self.ids) + DRAFT)
+        cache = backend.kv_pool().open([], expected=len(self.ids) + DRAFT)
 
         def read(count: int, wrong: int = 0, canvas: int = 0) -> Tensor:
-            start = len(slot.tokens)
+            start = len(cache.tokens)
             tokens, path = self.ids[start : start + count] + self.ids[:wrong], list(range(count))
             parents = None
             if wrong and backend.reads_trees:  # the last right token comes as an alternative to a wrong one
                 tokens.append(tokens.pop(count - 1))
                 path[-1], parents = len(tokens) - 1, [*range(ROOT, len(tokens) - 2), count - 2]
-            batch = backend.batch([Segment(slot, tokens, parents, canvas)])
+            batch = backend.batch([Segment(cache, tokens, parents, canvas)])
             rows = torch.tensor(path, device=backend.device)
 
             def probe(name: str, value: Tensor) -> Tensor:
@@ -176,7 +176,7 @@ class SelfTest:
                 replayed.append(_errors(*both))
             output = backend.forward(batch, probe)
             probe("hidden states", output.states.flatten(1))
-            slot.cache.commit(output, [[] if canvas else path])
+            cache.pool.commit(output, [[] if canvas else path])
             return output.hidden(0)
 
         read(FIRST_READ)

@@ -27,7 +27,7 @@ class TorchBackend(Backend):
         description = describe(backbone)
         self.head = ops.projection(description.head)
         names = [backbone.probe_names(i) for i in range(len(description.layers))]
-        self._stack = Stack(description.layers, backbone.rotary, ops, backbone.taps, names)
+        self._stack = Stack(description.layers, backbone.rotary, ops, backbone.feature_layers, names)
         self.norm = ops.norm(description.norm)
 
     def forward(self, batch: Batch, probe: Probe | None = None) -> ForwardOutput:

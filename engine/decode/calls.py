@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ..drafters.draft import Draft
 from ..drafters.pacing import Pacer
-from ..model.cache import CacheSlot
+from ..model.cache import SequenceCache
 from ..structure.guides import Guide
+from .method import Engine
 from .monitor import Monitor
 from .options import Options
-from .rule import Engine
 from .sampling import Sampler
 from .scheduler import MAX_RUNNING, Scheduler
 from .sequence import Sequence
@@ -33,7 +33,7 @@ class KeptPrefixes:
     """`past_key_values`: what a call's sequences had read. Later calls share it, and never change it."""
 
     lengths: list[int]
-    slots: list[CacheSlot]
+    caches: list[SequenceCache]
     stamp: object = None  # of the engine that read them
 
     def get_seq_length(self) -> int:
@@ -63,10 +63,10 @@ class Call:
         self.seed = int(torch.randint(2**62, (), device="cpu")) if drawn else options.seed or 0
         past: KeptPrefixes | None = options.past_key_values
         # A prefix from other weights or another backend is of no use, and reading the prompt again is always right.
-        self.known = past.slots if past and past.stamp is engine.stamp else []
+        self.known = past.caches if past and past.stamp is engine.stamp else []
         # All of a batch runs at once, since streamers and stopping criteria see it a column at a time.
         most = max(len(options.temperature), MAX_RUNNING)
-        self.scheduler = Scheduler(engine, self.known[0].cache if self.known else None, most)
+        self.scheduler = Scheduler(engine, self.known[0].pool if self.known else None, most)
 
     def _sampler(self, temperature: float, stream: int) -> Sampler:
         o = self.options
@@ -82,7 +82,7 @@ class Call:
                 prompts.shown[i],
                 prompts.embeddings,
                 self.started,
-                max(self.known, key=lambda slot: slot.reusable(prompt), default=None),
+                max(self.known, key=lambda cache: cache.reusable(prompt), default=None),
             )
             for i, prompt in enumerate(prompts.tokens)
         ]
@@ -105,13 +105,13 @@ class Call:
 
     def branch(self, trunks: list[Sequence], copies: int) -> list[Sequence]:
         """Read the trunks once, then continue `copies` of each, as many at a time as fit. Returns them by trunk."""
-        self.run(trunks, keep_slot=True, read_only=True)
+        self.run(trunks, keep_cache=True, read_only=True)
         o, backend = self.options, self.engine.backend
         branches = [
             trunks[i // copies].fork(self._sampler(o.temperature[i // copies], i)) for i in range(len(trunks) * copies)
         ]
         tokens = max(len(trunk.prompt) for trunk in trunks) + o.max_new_tokens
-        each = self.scheduler.cache.bytes_per_token() * tokens + 16 * o.block_size * backend.backbone.config.vocab_size
+        each = self.scheduler.pool.bytes_per_token() * tokens + 16 * o.block_size * backend.backbone.config.vocab_size
         size = max(1, min(MAX_RUNNING, free_memory(backend.device) // 2 // each))
         for at in range(0, len(branches), size):
             self.run(branches[at : at + size])
@@ -120,19 +120,19 @@ class Call:
     def draft(self, context: list[int]) -> list[int]:
         """The drafter's whole block after `context`, whose last token a round would not have read yet."""
         read, backend, drafter = Sequence(context[:-1], self.options), self.engine.backend, self.engine.drafter
-        self.run([read], keep_slot=True, read_only=True)
-        assert read.slot
-        draft = Draft(read.slot, context, self.options.block_size, paced=False)
+        self.run([read], keep_cache=True, read_only=True)
+        assert read.cache
+        draft = Draft(read.cache, context, self.options.block_size, paced=False)
         if drafter and drafter.can_draft(draft):
             draft.history = drafter.history(sampled=False, private=True)
-            with read.slot.cache.lock, backend.running():
+            with read.cache.pool.lock, backend.running():
                 drafter.grow([draft], Pacer(backend.costs, drafter.costs))
         return draft.tokens
 
     def kept(self, sequences: list[Sequence]) -> KeptPrefixes | None:
-        slots = [sequence.slot for sequence in sequences if sequence.slot]
-        lengths = [len(slot.tokens) for slot in slots]
-        return KeptPrefixes(lengths, slots, self.engine.stamp) if self.engine.backend.reuses_prefix else None
+        caches = [sequence.cache for sequence in sequences if sequence.cache]
+        lengths = [len(cache.tokens) for cache in caches]
+        return KeptPrefixes(lengths, caches, self.engine.stamp) if self.engine.backend.reuses_prefix else None
 
     def stats(self, tokens: int, sequences: list[Sequence]) -> dict[str, Any]:
         backend, drafter = self.engine.backend, self.engine.drafter

@@ -8,12 +8,12 @@ from torch import Tensor
 from ..model.batch import MASK, upload
 from ..model.cues import Cue, as_text, canvas_cues
 from .block import Block
-from .rule import Plan, Preview, Rule
+from .method import DecodingMethod, Plan, Preview
 from .sampling import Pick, read_picks
 from .sequence import Sequence
 
 
-class _Diffusion(Rule[Block]):
+class _Diffusion(DecodingMethod[Block]):
     """A round is one pass over every sequence's block."""
 
     def _block(self, sequence: Sequence) -> Block:
@@ -60,7 +60,7 @@ class MergedDiffusion(_Diffusion):
         block = self._block(sequence)
         return Plan(sequence.context(block.base), block.shown())
 
-    def settle(self, hidden: dict[Sequence, Tensor]) -> dict[Sequence, list[int]]:
+    def verify(self, hidden: dict[Sequence, Tensor]) -> dict[Sequence, list[int]]:
         blocks, first = [self.states[sequence] for sequence in hidden], 0 if self.engine.shift else 1
         states = [hidden[block.sequence][first:][upload(block.wanted(), self.backend.device)] for block in blocks]
         self._fill(blocks, self.backend.logits(torch.cat(states)))
@@ -75,7 +75,7 @@ class AdapterDiffusion(_Diffusion):
         self._block(sequence).base = len(sequence.tokens)
         return Plan(sequence.context())
 
-    def settle(self, hidden: dict[Sequence, Tensor]) -> dict[Sequence, list[int]]:
+    def verify(self, hidden: dict[Sequence, Tensor]) -> dict[Sequence, list[int]]:
         """The slot next to the context has the backbone's exact distribution, which makes it the surest."""
         if leading := [block for block in map(self.states.__getitem__, hidden) if block.canvas[0] == MASK]:
             logits = self.backend.logits(torch.cat([hidden[block.sequence] for block in leading])).split(1)
@@ -85,7 +85,7 @@ class AdapterDiffusion(_Diffusion):
                     block.commit(0, pick._replace(confidence=math.inf))
         return {}
 
-    def follow_up(self, sequences: list[Sequence]) -> None:
+    def draft_next(self, sequences: list[Sequence]) -> None:
         denoiser = self.engine.denoiser
         assert denoiser
         if blocks := [block for block in map(self.states.__getitem__, sequences) if _wants_more(block)]:
@@ -95,8 +95,8 @@ class AdapterDiffusion(_Diffusion):
                 sequence = block.sequence
                 text = sequence.ids + sequence.context(block.base)[len(sequence.ids) :]
                 cues += map(canvas_cues(as_text(text), canvas).__getitem__, own)
-            slots = [block.sequence.slot for block in blocks if block.sequence.slot]
-            states, known = denoiser.denoise(slots, canvases, wanted), upload(cues, self.backend.device)
+            caches = [block.sequence.cache for block in blocks if block.sequence.cache]
+            states, known = denoiser.denoise(caches, canvases, wanted), upload(cues, self.backend.device)
             self._fill(blocks, denoiser.network.spread(denoiser.network.logits(states, known), known))
         self._end_pass(sequences)
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..model.batch import HOST, upload
+from .method import Preview
 from .options import Options
-from .rule import Preview
 from .sequence import Sequence
 
 

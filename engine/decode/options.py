@@ -11,7 +11,7 @@ from typing import Any
 
 from ..checks import choice, having, integer, list_of, number, plain, several
 from ..structure.scaffold import parse_scaffold
-from .standard import IGNORED, REFUSED, SERVED, is_neutral
+from .standard import APPLIED_BY_TRANSFORMERS, IGNORED, REFUSED, is_neutral
 
 EXACT_METHODS = ("speculative", "autoregressive")
 METHODS = (*EXACT_METHODS, "threshold", "steps")
@@ -185,7 +185,7 @@ def _check(name: str, value: Any, vocab_size: int) -> Any:
 
 
 _NAMES = {one.name for one in fields(Options)} - {"standard", "early_processors", "warpers"}
-_NAMES |= {"do_sample", "max_length", "min_length", *SERVED}
+_NAMES |= {"do_sample", "max_length", "min_length", *APPLIED_BY_TRANSFORMERS}
 
 
 def _merge(sources: Iterable[Mapping[str, Any]], vocab_size: int) -> dict[str, Any]:
@@ -327,7 +327,7 @@ def resolve(
         given["scaffold"] = parse_scaffold(given["scaffold"])
         default_new = 1 + sum(len(p.encode()) if isinstance(p, str) else p.max_tokens for p in given["scaffold"])
     given.setdefault("min_new_tokens", max(given.pop("min_length", 0) - width, 0))
-    standard = {name: given.pop(name) for name in SERVED if name in given}
+    standard = {name: given.pop(name) for name in APPLIED_BY_TRANSFORMERS if name in given}
     given["standard"] = {name: value for name, value in standard.items() if not is_neutral(name, value)}
     given["max_new_tokens"] = _new_tokens(given, default_new, width, max(lengths), limits.context)
     options = Options(**given)

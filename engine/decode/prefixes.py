@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..model.cache import CacheSlot
+from ..model.cache import SequenceCache
 
 MAX_SLOTS = 128
 """Each is compared with every new prompt."""
@@ -16,24 +16,24 @@ class PrefixCache:
 
     def __init__(self, budget: int) -> None:
         self.budget, self.bytes = budget, 0
-        self.slots: list[CacheSlot] = []  # the newest first
+        self.caches: list[SequenceCache] = []  # the newest first
 
-    def keep(self, slot: CacheSlot) -> None:
-        slot.trim()
-        older = (one for one in self.slots if not _continues(slot, one))
-        cells, tails = np.zeros(slot.cache.capacity, bool), set[int]()
-        each, kept, total = slot.cache.bytes_per_token(), list[CacheSlot](), 0
-        for one in (slot, *older):
-            own = {id(tail) for tail in (one.tail, *one.marks.values())} - tails
-            size = each * int(np.count_nonzero(~cells[one.cells])) + len(own) * one.tail.nbytes + one.last.nbytes
+    def keep(self, cache: SequenceCache) -> None:
+        cache.trim()
+        older = (one for one in self.caches if not _continues(cache, one))
+        kv_slots, tails = np.zeros(cache.pool.capacity, bool), set[int]()
+        each, kept, total = cache.pool.bytes_per_token(), list[SequenceCache](), 0
+        for one in (cache, *older):
+            own = {id(tail) for tail in (one.tail, *one.conv_checkpoints.values())} - tails
+            size = each * int(np.count_nonzero(~kv_slots[one.kv_slots])) + len(own) * one.tail.nbytes + one.last.nbytes
             if total + size > self.budget or len(kept) == MAX_SLOTS:
                 break
-            cells[one.cells], total = True, total + size
+            kv_slots[one.kv_slots], total = True, total + size
             tails |= own
             kept.append(one)
         if kept:  # a slot that is too big by itself pushes nothing out
-            self.slots, self.bytes = kept, total
+            self.caches, self.bytes = kept, total
 
 
-def _continues(slot: CacheSlot, other: CacheSlot) -> bool:
-    return slot.provenance == other.provenance and slot.tokens[: len(other.tokens)] == other.tokens
+def _continues(cache: SequenceCache, other: SequenceCache) -> bool:
+    return cache.provenance == other.provenance and cache.tokens[: len(other.tokens)] == other.tokens

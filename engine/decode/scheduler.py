@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..model.batch import Segment
-from ..model.cache import INTERVAL, Cache, CacheSlot
+from ..model.cache import INTERVAL, KVPool, SequenceCache
 from .diffusion import AdapterDiffusion, MergedDiffusion
+from .method import Counters, DecodingMethod, Engine, Plan, Preview
 from .prefixes import PrefixCache
-from .rule import Counts, Engine, Plan, Preview, Rule
 from .sequence import Sequence
 from .speculation import Speculation
 
@@ -35,8 +35,8 @@ class Progress(NamedTuple):
 @dataclass(eq=False)
 class _Entry:
     sequence: Sequence
-    rule: Rule[Any] | None  # None if its context is only to be read
-    keeps_slot: bool
+    rule: DecodingMethod[Any] | None  # None if its context is only to be read
+    keeps_cache: bool
     reported: int  # tokens
     in_prompt: bool = True
 
@@ -59,13 +59,13 @@ class Scheduler:
     def __init__(
         self,
         engine: Engine,
-        cache: Cache | None = None,
+        pool: KVPool | None = None,
         max_running: int = MAX_RUNNING,
         prefixes: PrefixCache | None = None,
     ) -> None:
         self.engine, self.backend, self.max_running = engine, engine.backend, max_running
         self.prefixes = prefixes if self.backend.reuses_prefix else None
-        self.cache, self.counts = cache or self.backend.cache(), Counts()
+        self.pool, self.counts = pool or self.backend.kv_pool(), Counters()
         self._exact = Speculation(engine, self.counts)
         self._approximate = (AdapterDiffusion if engine.denoiser else MergedDiffusion)(engine, self.counts)
         self._waiting: deque[_Entry] = deque()
@@ -83,27 +83,27 @@ class Scheduler:
     def waiting(self) -> list[Sequence]:
         return [entry.sequence for entry in self._waiting]
 
-    def add(self, sequence: Sequence, *, keep_slot: bool = False, read_only: bool = False) -> None:
-        """With `keep_slot`, the sequence still has its slot when it leaves, for others to start from.
+    def add(self, sequence: Sequence, *, keep_cache: bool = False, read_only: bool = False) -> None:
+        """With `keep_cache`, the sequence still has its slot when it leaves, for others to start from.
 
         With `read_only`, it leaves as soon as its context is read.
         """
         rule = None if read_only else self._exact if sequence.options.exact else self._approximate
-        self._waiting.append(_Entry(sequence, rule, keep_slot, reported=0))
+        self._waiting.append(_Entry(sequence, rule, keep_cache, reported=0))
 
     def abort(self, sequence: Sequence) -> None:
         """End a sequence now, and free its place."""
         sequence.finish = sequence.finish or "aborted"
         self._waiting = deque(entry for entry in self._waiting if entry.sequence is not sequence)
-        with self.cache.lock, self.backend.running():
+        with self.pool.lock, self.backend.running():
             for entry in [entry for entry in self._running if entry.sequence is sequence]:
                 self._retire(entry)
 
     def step(self) -> list[Progress]:
         """One pass: a round of every running sequence, and a chunk of the prompts that are still unread."""
-        with self.cache.lock, self.backend.running():
+        with self.pool.lock, self.backend.running():
             self._admit()
-            played = self._play([entry for entry in self._running if entry.sequence.live])
+            played = self._run_pass([entry for entry in self._running if entry.sequence.live])
             for entry in (*self._running, *self._waiting):
                 if entry.sequence.live and entry.sequence.overdue:
                     entry.sequence.finish = "time"
@@ -121,26 +121,26 @@ class Scheduler:
             if self.prefixes and any(_will_read(other, sequence.prompt) for other in self._running):
                 deferred.append(entry)
                 continue
-            slots = (other.sequence.slot for other in (entry, *self._running))
-            known = [*filter(None, slots), *(self.prefixes.slots if self.prefixes else ())]
-            slot = sequence.slot = self._open(sequence, sequence.context(), known)
-            sequence.reused = len(slot.tokens)
+            caches = (other.sequence.cache for other in (entry, *self._running))
+            known = [*filter(None, caches), *(self.prefixes.caches if self.prefixes else ())]
+            cache = sequence.cache = self._open(sequence, sequence.context(), known)
+            sequence.reused = len(cache.tokens)
             self._running.append(entry)
             if sequence.live:
-                self.counts.prefill_tokens += len(sequence.context()) - len(slot.tokens)
-                slot.lend(len(sequence.context()))  # now, so that the cache grows once for all that join together
+                self.counts.prefill_tokens += len(sequence.context()) - len(cache.tokens)
+                cache.lend(len(sequence.context()))  # now, so that the cache grows once for all that join together
         self._waiting.extendleft(reversed(deferred))
 
-    def _open(self, sequence: Sequence, context: list[int], known: list[CacheSlot]) -> CacheSlot:
+    def _open(self, sequence: Sequence, context: list[int], known: list[SequenceCache]) -> SequenceCache:
         o, drafter, length = sequence.options, self.engine.drafter, len(sequence.prompt)
         observed = bool(drafter and drafter.observes and o.method == "speculative")
         generated = o.max_new_tokens if o.prefix_window is None else o.prefix_window + o.block_size
-        return self.cache.open(
+        return self.pool.open(
             context,
             known,
             provenance=self.backend.provenance(length, observed),
             expected=length + min(generated, o.max_new_tokens) + SCRATCH,
-            landmarks={length - back for back in BEFORE_PROMPT_END} | _image_ends(sequence),
+            checkpoint_lengths={length - back for back in BEFORE_PROMPT_END} | _image_ends(sequence),
             embeddings=sequence.embeddings,
         )
 
@@ -148,12 +148,12 @@ class Scheduler:
         """Prompts take turns at one chunk a pass, so that the running sequences never wait for longer than that."""
         readings, budget = [], self.backend.chunk
         for entry in entries:
-            sequence, slot = entry.sequence, entry.sequence.slot
+            sequence, cache = entry.sequence, entry.sequence.cache
             plan = entry.rule.plan(sequence) if entry.rule else Plan(sequence.context())
-            assert slot
-            if plan.context[: len(slot.tokens)] != slot.tokens:  # its window has moved on
-                slot = sequence.slot = self._open(sequence, plan.context, [slot])
-            unread = plan.context[len(slot.tokens) :]
+            assert cache
+            if plan.context[: len(cache.tokens)] != cache.tokens:  # its window has moved on
+                cache = sequence.cache = self._open(sequence, plan.context, [cache])
+            unread = plan.context[len(cache.tokens) :]
             taken = unread[: budget if entry.in_prompt else self.backend.chunk]
             budget -= len(taken) * entry.in_prompt
             complete = len(taken) == len(unread)
@@ -161,42 +161,42 @@ class Scheduler:
                 # A canvas waits for the next pass, which then has the shape of all that follow.
                 entry.in_prompt, complete = False, not (plan.canvas and taken)
             if not complete:
-                segment = Segment(slot, taken)
+                segment = Segment(cache, taken)
             elif plan.parents:
-                segment = Segment.tree(slot, taken, plan.tokens, plan.parents)
+                segment = Segment.tree(cache, taken, plan.tokens, plan.parents)
             else:
-                segment = Segment(slot, taken + plan.tokens, canvas=plan.canvas)
-            if taken and not (self.cache.tracing or slot.provenance.observed):
+                segment = Segment(cache, taken + plan.tokens, canvas=plan.canvas)
+            if taken and not (self.pool.tracing or cache.provenance.observed):
                 segment.silent = len(taken) - 1
             readings.append(_Reading(entry, segment, len(taken), complete))
         return readings
 
-    def _play(self, entries: list[_Entry]) -> set[_Entry]:
+    def _run_pass(self, entries: list[_Entry]) -> set[_Entry]:
         """Run the pass, let the rules settle it, and commit what they keep. Returns those that had a round."""
         readings, drafter, output = self._plan(entries), self.engine.drafter, None
         reading = [one for one in readings if one.segment.tokens]
         if reading:
             output = self.backend.forward(self.backend.batch([one.segment for one in reading]))
             self.counts.forward_passes += any(not one.entry.in_prompt for one in reading)  # a prefill counts once
-        rounds: dict[Rule[Any], dict[Sequence, Tensor]] = {}
+        rounds: dict[DecodingMethod[Any], dict[Sequence, Tensor]] = {}
         index = {one.entry: i for i, one in enumerate(reading)}
         for entry, segment, unread, complete in readings:
             if complete and entry.rule:
                 states = (
-                    output.hidden(index[entry], unread - 1) if output and segment.tokens else segment.slot.last[-1:]
+                    output.hidden(index[entry], unread - 1) if output and segment.tokens else segment.cache.last[-1:]
                 )
                 rounds.setdefault(entry.rule, {})[entry.sequence] = states
-        if output and drafter and any(one.segment.slot.provenance.observed for one in reading):
+        if output and drafter and any(one.segment.cache.provenance.observed for one in reading):
             drafter.observe(output)
-        kept = {sequence: path for rule, hidden in rounds.items() for sequence, path in rule.settle(hidden).items()}
+        kept = {sequence: path for rule, hidden in rounds.items() for sequence, path in rule.verify(hidden).items()}
         if output:
             paths = [
                 [*range(unread), *(unread + node for node in kept.get(entry.sequence, ()))]
                 for entry, _, unread, _ in reading
             ]
-            self.cache.commit(output, paths)
+            self.pool.commit(output, paths)
         for rule, hidden in rounds.items():
-            rule.follow_up(list(hidden))
+            rule.draft_next(list(hidden))
         return {one.entry for one in readings if one.complete and one.entry.rule}
 
     def _report(self, entry: _Entry) -> Progress:
@@ -212,12 +212,12 @@ class Scheduler:
         sequence.sampler.forget()
         if entry.rule:
             entry.rule.states.pop(sequence, None)
-        if entry.keeps_slot and sequence.slot:
-            sequence.slot.trim()
+        if entry.keeps_cache and sequence.cache:
+            sequence.cache.trim()
             return
-        if self.prefixes and sequence.slot and sequence.slot.tokens:
-            self.prefixes.keep(sequence.slot)
-        sequence.slot = None
+        if self.prefixes and sequence.cache and sequence.cache.tokens:
+            self.prefixes.keep(sequence.cache)
+        sequence.cache = None
 
 
 def _image_ends(sequence: Sequence) -> set[int]:
@@ -228,8 +228,8 @@ def _image_ends(sequence: Sequence) -> set[int]:
 
 def _will_read(entry: _Entry, prompt: list[int]) -> bool:
     """Whether the entry is about to read a stretch of `prompt` that is worth waiting for."""
-    own, slot = entry.sequence.prompt, entry.sequence.slot
-    if not (entry.in_prompt and slot) or len(own) - len(slot.tokens) <= 1:
+    own, cache = entry.sequence.prompt, entry.sequence.cache
+    if not (entry.in_prompt and cache) or len(own) - len(cache.tokens) <= 1:
         return False
-    ahead = own[: len(slot.tokens) + INTERVAL]
+    ahead = own[: len(cache.tokens) + INTERVAL]
     return prompt[: len(ahead)] == ahead

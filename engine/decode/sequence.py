@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..model.batch import MASK, upload
-from ..model.cache import CacheSlot
+from ..model.cache import SequenceCache
 from ..structure.guides import Guide
 from .options import Options
 from .repetition import overused, penalise, repeated_ngrams
@@ -35,13 +35,15 @@ class Sequence:
     shown_prompt: list[int] | None = None  # as the caller's processors expect it, if that differs: padded
     embeddings: Mapping[int, Tensor] = field(default_factory=dict)
     started: float = field(default_factory=time.perf_counter)  # `max_time` counts from here
-    slot: CacheSlot | None = None  # before it runs: one to take a prefix from; after: what it has read
+    cache: SequenceCache | None = None  # before it runs: one to take a prefix from; after: what it has read
     reused: int = 0  # tokens that its slot started with
     tokens: list[int] = field(default_factory=list)  # settled: they can no longer change
     fixed: set[int] = field(default_factory=set)  # where in `tokens` the guide forced one
     logprobs: list[float] = field(default_factory=list)  # of the picked tokens, kept only for best_of
     records: list[Record] = field(default_factory=list)  # one for each token, under `options.records`
-    owed: list[int] = field(default_factory=list)  # forced tokens that wait to be settled until they have logits
+    forced_tokens: list[int] = field(
+        default_factory=list
+    )  # forced tokens that wait to be settled until they have logits
     finish: str | None = None
     error: Exception | None = None
 
@@ -76,7 +78,7 @@ class Sequence:
         other = copy(self)
         other.sampler, other.guide = sampler, self.guide.copy() if self.guide else None
         other.tokens, other.fixed, other.logprobs = list(self.tokens), set(self.fixed), list(self.logprobs)
-        other.records, other.owed = list(self.records), list(self.owed)
+        other.records, other.forced_tokens = list(self.records), list(self.forced_tokens)
         return other
 
     @contextmanager
@@ -103,7 +105,7 @@ class Sequence:
     def advance(self, logits: Tensor) -> list[int]:
         """Settle what follows from the next token's logits [1, vocabulary]. Returns what that added."""
         o, before, scores = self.options, len(self.tokens), None
-        if self.owed:
+        if self.forced_tokens:
             self._force()
         else:
             scores = self.process_logits(logits, self.tokens, [MASK], [0])
@@ -115,20 +117,20 @@ class Sequence:
         return self.tokens[before:]
 
     def _extend(self, picked: list[int], forced: list[int]) -> None:
-        self.owed = list(forced)
+        self.forced_tokens = list(forced)
         for token in picked:
             self._append(token)
-        while self.owed and not (self.finish or self.options.records):
+        while self.forced_tokens and not (self.finish or self.options.records):
             self._force()
 
     def _force(self) -> None:
         self.fixed.add(len(self.tokens))
-        self._append(self.owed.pop(0))
+        self._append(self.forced_tokens.pop(0))
 
     def _append(self, token: int) -> None:
         self.tokens.append(token)
         # Under a guide, only its own last token ends the text: fixed text may hold an EOS id.
-        if self.guide.done and not self.owed if self.guide else token in self.options.eos_token_id:
+        if self.guide.done and not self.forced_tokens if self.guide else token in self.options.eos_token_id:
             self.finish = "stop" if not self.guide or self.guide.is_valid() else "invalid"
         elif self._completes_stop_string():
             self.cut(len(self.tokens))

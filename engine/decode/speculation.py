@@ -16,15 +16,15 @@ from ..drafters.draft import ALTERNATIVES, Draft, Node
 from ..drafters.history import History
 from ..drafters.pacing import Pacer, chances_of
 from ..model.batch import MASK, ROOT
-from .rule import Counts, Engine, Plan, Preview, Rule
+from .method import Counters, DecodingMethod, Engine, Plan, Preview
 from .sampling import Pick, read_picks
 from .sequence import Sequence
 
 
-class Speculation(Rule[Draft]):
+class Speculation(DecodingMethod[Draft]):
     """A round checks the last round's drafts, then makes the next ones."""
 
-    def __init__(self, engine: Engine, counts: Counts) -> None:
+    def __init__(self, engine: Engine, counts: Counters) -> None:
         super().__init__(engine, counts)
         self.pacer = Pacer(self.backend.costs, engine.drafter.costs) if engine.drafter else None
         self._histories: WeakKeyDictionary[Sequence, History | None] = WeakKeyDictionary()
@@ -32,14 +32,16 @@ class Speculation(Rule[Draft]):
     def _nodes(self, sequence: Sequence) -> list[Node]:
         if sequence in self.states:
             return self.states[sequence].nodes
-        owed = sequence.owed[: min(sequence.room - 1, self.backend.chunk)]  # a draft that is sure to hold
-        return [Node(token, at, 1.0) for at, token in enumerate(owed, ROOT)]
+        forced_tokens = sequence.forced_tokens[
+            : min(sequence.room - 1, self.backend.chunk)
+        ]  # a draft that is sure to hold
+        return [Node(token, at, 1.0) for at, token in enumerate(forced_tokens, ROOT)]
 
     def plan(self, sequence: Sequence) -> Plan:
         nodes = self._nodes(sequence)
         return Plan(sequence.context(), [node.token for node in nodes], [node.parent for node in nodes])
 
-    def settle(self, hidden: dict[Sequence, Tensor]) -> dict[Sequence, list[int]]:
+    def verify(self, hidden: dict[Sequence, Tensor]) -> dict[Sequence, list[int]]:
         drafter, paths = self.engine.drafter, {}
         ranks = drafter.ranks if drafter and not self.states.keys().isdisjoint(hidden) else 0
         rows, best = self._pick(hidden, ranks)
@@ -117,10 +119,10 @@ class Speculation(Rule[Draft]):
                 path.append(at := children[at, token])
         return path
 
-    def follow_up(self, sequences: list[Sequence]) -> None:
+    def draft_next(self, sequences: list[Sequence]) -> None:
         drafter, pacer = self.engine.drafter, self.pacer
         wanting = [one for one in sequences if one.live and one.options.method == "speculative" and one.room > 1]
-        wanting = [one for one in wanting if not one.owed]
+        wanting = [one for one in wanting if not one.forced_tokens]
         if not (drafter and pacer and wanting):
             return
         pays = pacer.should_draft(len(wanting))
@@ -146,8 +148,8 @@ class Speculation(Rule[Draft]):
 
     def _open(self, sequence: Sequence, drafter: Drafter, floor: float) -> Draft:
         o, sampler, tokens = sequence.options, sequence.sampler, list(sequence.tokens)
-        assert sequence.slot
-        draft = Draft(sequence.slot, sequence.ids + tokens, min(o.block_size, sequence.room - 1), paced=o.pacing)
+        assert sequence.cache
+        draft = Draft(sequence.cache, sequence.ids + tokens, min(o.block_size, sequence.room - 1), paced=o.pacing)
         draft.guide, draft.eos = sequence.guide.for_draft() if sequence.guide else None, o.eos_token_id
         if sequence not in self._histories:  # drafts that are shown must not quote other requests
             self._histories[sequence] = drafter.history(bool(sampler.temperature), hasattr(o.streamer, "put_draft"))

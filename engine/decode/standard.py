@@ -5,7 +5,7 @@ from typing import Any
 from ..checks import plain
 
 # Its own processors serve these. Each is listed with the value at which it does nothing.
-SERVED: dict[str, Any] = {
+APPLIED_BY_TRANSFORMERS: dict[str, Any] = {
     **dict.fromkeys(("min_p", "epsilon_cutoff", "eta_cutoff"), 0),
     "typical_p": 1,
     **dict.fromkeys(("bad_words_ids", "sequence_bias", "begin_suppress_tokens", "exponential_decay_length_penalty")),
@@ -37,4 +37,4 @@ IGNORED = (
 def is_neutral(name: str, value: Any) -> bool:
     """Whether a served or refused option does nothing at this value."""
     value = plain(value)
-    return value is None or value in ((SERVED | REFUSED)[name], [], (), {})
+    return value is None or value in ((APPLIED_BY_TRANSFORMERS | REFUSED)[name], [], (), {})

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..backends.base import Backend
 from ..model.batch import MASK, Batch, Layout, Segment, upload
-from ..model.cache import CacheSlot
+from ..model.cache import SequenceCache
 from ..model.cues import MATCH_LENGTHS, as_text, copy_cues, next_cues
 from ..model.denoiser import DENOISED, TARGET_TEMPERATURE, Denoiser, Network
 from ..model.description import Norm
@@ -23,7 +23,7 @@ SEARCHED = 2048
 
 
 def _last(batch: Batch) -> Tensor:
-    return torch.stack([segment.slot.last for segment in batch.segments])
+    return torch.stack([segment.cache.last for segment in batch.segments])
 
 
 class AdapterDrafter(Drafter):
@@ -39,15 +39,17 @@ class AdapterDrafter(Drafter):
         backbone, ops = self.backend.backbone, self.backend.ops.unlimited()
         self.network = Network(denoiser, backbone, ops.dtype, ops.projection, ops.norm(Norm()))
         self._attention = {shape: ops.attention(shape, backbone.rotary) for shape, *_ in self.network.layers}
-        self._taps = upload([*map(backbone.taps.index, denoiser.shape.taps), len(backbone.taps)], backbone.device)
+        self._feature_layers = upload(
+            [*map(backbone.feature_layers.index, denoiser.shape.taps), len(backbone.feature_layers)], backbone.device
+        )
 
     def can_draft(self, draft: Draft) -> bool:
         """A canvas starts with the settled tokens that the backbone has yet to read."""
-        return 0 < len(draft.slot.tokens) < len(draft.context)
+        return 0 < len(draft.cache.tokens) < len(draft.context)
 
-    def _batch(self, slots: Sequence[CacheSlot], canvases: Sequence[list[int]]) -> Batch:
+    def _batch(self, caches: Sequence[SequenceCache], canvases: Sequence[list[int]]) -> Batch:
         inputs = map(self.inputs, canvases)
-        segments = [Segment(slot, tokens, canvas=len(tokens)) for slot, tokens in zip(slots, inputs, strict=True)]
+        segments = [Segment(cache, tokens, canvas=len(tokens)) for cache, tokens in zip(caches, inputs, strict=True)]
         return self.backend.batch(segments)
 
     def _denoised(self, batch: Batch) -> Tensor:
@@ -57,18 +59,20 @@ class AdapterDrafter(Drafter):
         def attend(qkv: Tensor, shape: object) -> Tensor:
             return self._attention[shape](qkv, layout)
 
-        return (self.network.states(last[:, self._taps], layout.tokens, layout.owners, layout.ranks, attend),)
+        return (self.network.states(last[:, self._feature_layers], layout.tokens, layout.owners, layout.ranks, attend),)
 
-    def denoise(self, slots: Sequence[CacheSlot], canvases: Sequence[list[int]], wanted: Sequence[list[int]]) -> Tensor:
+    def denoise(
+        self, caches: Sequence[SequenceCache], canvases: Sequence[list[int]], wanted: Sequence[list[int]]
+    ) -> Tensor:
         """The states [slots, hidden] of each canvas's `wanted` slots. A canvas's first slot must hold a token."""
-        batch = self._batch(slots, canvases)
+        batch = self._batch(caches, canvases)
         rows = [offset + slot - self.shift for offset, own in zip(batch.offsets, wanted, strict=False) for slot in own]
         return self._denoised(batch)[upload(rows, self.backend.device)]
 
     def grow(self, drafts: Sequence[Draft], pacer: Pacer) -> None:
         opened = [min(draft.limit, DENOISED) for draft in drafts]
         canvases = [draft.unread + [MASK] * count for draft, count in zip(drafts, opened, strict=True)]
-        batch = self._batch([draft.slot for draft in drafts], canvases)
+        batch = self._batch([draft.cache for draft in drafts], canvases)
         # The row that each draft's slots are read from. Beyond the canvas, the last one serves.
         rows = [
             [batch.offsets[i] + len(draft.unread) + min(slot, opened[i] - 1) - self.shift for slot in range(DENOISED)]

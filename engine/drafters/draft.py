@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..model.batch import ROOT, upload
-from ..model.cache import CacheSlot
+from ..model.cache import SequenceCache
 from ..structure.guides import Guide
 from .history import History, Shares
 
@@ -35,7 +35,7 @@ class Node(NamedTuple):
 class Draft:
     """A tree, at most `limit` deep, of tokens whose chances are above `floor`. No node is likelier than its parent."""
 
-    slot: CacheSlot
+    cache: SequenceCache
     context: list[int]  # the settled tokens, of which the slot may lack the last
     limit: int
     floor: float = 0.0
@@ -60,7 +60,7 @@ class Draft:
 
     @property
     def unread(self) -> list[int]:
-        return self.context[len(self.slot.tokens) :]
+        return self.context[len(self.cache.tokens) :]
 
     @property
     def size(self) -> int:

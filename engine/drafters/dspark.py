@@ -26,7 +26,7 @@ class BlockDescription:
     block_size: int
     first: int  # the slot that predicts the next token
     mask_token: int
-    taps: list[int]  # the backbone's depths
+    feature_layers: list[int]  # the backbone's depths
     features: Projection  # from the taps side by side
     entries: Projection  # from the features to every layer's keys and values
     layers: list[Layer]
@@ -47,7 +47,9 @@ class BlockDrafter(Drafter):
         self.backend, self.description, self.kind = backend, description, description.kind
         self.weights = description.weights
         self.costs = DraftCosts(self.weights / backend.backbone.active_parameters, description.block_size)
-        self._taps = upload([backend.backbone.taps.index(depth) for depth in description.taps], backend.device)
+        self._feature_layers = upload(
+            [backend.backbone.feature_layers.index(depth) for depth in description.feature_layers], backend.device
+        )
         self._features, self._entries = ops.projection(description.features), ops.projection(description.entries)
         self._placements = []
         for layer in description.layers:
@@ -65,19 +67,19 @@ class BlockDrafter(Drafter):
         self.backend.run(self._remember, output.batch, output.states)
 
     def _remember(self, layout: Layout, states: Tensor) -> tuple[()]:
-        entries = self._entries(self._features(states[:, self._taps].flatten(1))).view(self._entry_shape)
+        entries = self._entries(self._features(states[:, self._feature_layers].flatten(1))).view(self._entry_shape)
         for place, own in zip(self._placements, entries.unbind(1), strict=True):
             place(own, layout)
         return ()
 
     def can_draft(self, draft: Draft) -> bool:
         """It needs the backbone's states for all tokens but the last."""
-        return len(draft.slot.tokens) == len(draft.context) - 1
+        return len(draft.cache.tokens) == len(draft.context) - 1
 
     def grow(self, drafts: Sequence[Draft], pacer: Pacer) -> None:
         size, first, backend = self.description.block_size, self.description.first, self.backend
         masks = [self.description.mask_token] * (size - 1)
-        batch = backend.batch([Segment(draft.slot, [draft.context[-1], *masks], canvas=size) for draft in drafts])
+        batch = backend.batch([Segment(draft.cache, [draft.context[-1], *masks], canvas=size) for draft in drafts])
         (blocks,) = backend.run(self._block, batch, *sampling(drafts, size - first, backend.device))
         for draft, block in zip(drafts, blocks.tolist(), strict=True):
             draft.follow(block)

@@ -23,10 +23,10 @@ class MergedDrafter(Drafter):
 
     def grow(self, drafts: Sequence[Draft], pacer: Pacer) -> None:
         backend, unread, ranked = self.backend, [len(draft.unread) for draft in drafts], []
-        segments = [Segment(draft.slot, draft.unread + [MASK] * draft.limit, canvas=draft.limit) for draft in drafts]
+        segments = [Segment(draft.cache, draft.unread + [MASK] * draft.limit, canvas=draft.limit) for draft in drafts]
         output = backend.forward(backend.batch(segments))
         states = [output.hidden(i, unread[i] - self.shift)[: draft.limit] for i, draft in enumerate(drafts)]
-        output.batch.cache.commit(output, [list(range(count)) for count in unread])
+        output.batch.pool.commit(output, [list(range(count)) for count in unread])
         limits = [draft.limit for draft in drafts]
         for draft, logits in zip(drafts, backend.logits(torch.cat(states)).split(limits), strict=True):
             if noisy := sampling([draft], draft.limit, backend.device):

@@ -44,7 +44,9 @@ class NativeNetwork(DraftVocabulary):
         super().__init__(denoiser, backbone)
         self.backend, self.hidden = backend, len(denoiser.gain)
         wide, hidden, size, own = backbone.config.hidden_size, self.hidden, len(self.vocabulary), builder.own
-        taps = torch.tensor([*map(backbone.taps.index, denoiser.shape.taps), len(backbone.taps)])
+        feature_layers = torch.tensor(
+            [*map(backbone.feature_layers.index, denoiser.shape.taps), len(backbone.feature_layers)]
+        )
         layers: list[Any] = list(denoiser.layers)
         body = [
             Layer(Attention(one.shape, _described(one.qkv), _described(one.out)), _block(one.feed_forward))
@@ -56,7 +58,7 @@ class NativeNetwork(DraftVocabulary):
             rows = ((rows - rows.mean(dim=0)) @ denoiser.lift.weight.float()).to(denoiser.gain.dtype)
         found = self.struct = abi.Adapter(slot_count=len(denoiser.slot))
         found.embedding = abi.Embedding(backend.struct.embedding.table, own(denoiser.mask_embedding, wide))
-        found.context = builder.projection(_described(denoiser.context), len(taps) * wide, hidden)
+        found.context = builder.projection(_described(denoiser.context), len(feature_layers) * wide, hidden)
         found.token = builder.projection(Projection((token,), norm=Norm()), wide, hidden)
         self.body = NativeStack(builder, body, backbone.rotary, backend.kv_dtype)
         found.body, found.cue = self.body.struct, builder.projection(Projection((cue,)), 3 * wide, hidden)
@@ -65,13 +67,13 @@ class NativeNetwork(DraftVocabulary):
         found.extra = builder.projection(Projection((denoiser.extra.weight.detach(),), norm=Norm()), hidden, 3)
         found.slots, found.bias = own(denoiser.slot, found.slot_count, hidden), own(denoiser.bias, size + 2)
         found.matches = own(denoiser.match, abi.MATCHES, hidden)
-        lists = self.vocabulary, self.classes, taps
+        lists = self.vocabulary, self.classes, feature_layers
         found.vocabulary, found.classes, found.taps = (own(one, len(one), dtype=torch.int64) for one in lists)
         expect("the denoiser's width", self.body.hidden, hidden)
 
     def states(self, batch: Batch) -> Tensor:
-        described, depths = self.body.describe(batch), len(self.backend.backbone.taps) + 1
-        last = [rows_for_c(segment.slot.last, self.struct.token.inputs) for segment in batch.segments]
+        described, depths = self.body.describe(batch), len(self.backend.backbone.feature_layers) + 1
+        last = [rows_for_c(segment.cache.last, self.struct.token.inputs) for segment in batch.segments]
         expect("the number of a token's states", {one.shape[0] for one in last}, {depths})
         addresses = (abi.Address * len(last))(*(one.data_ptr() for one in last))
         states = last[0].new_empty(described.rows, self.hidden)

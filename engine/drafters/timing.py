@@ -55,22 +55,22 @@ def measure(backend: Backend, drafter: Drafter) -> tuple[PassCosts, DraftCosts]:
     """Passes and drafts take turns, as they do in decoding, so that each finds the caches as the other leaves them."""
     rng, size = Random(0), backend.backbone.config.vocab_size
     ids = [rng.randrange(size) for _ in range(CONTEXT + LADDER[-1])]
-    slot, pacer = backend.cache().open([], expected=len(ids)), Pacer(backend.costs, drafter.costs)
+    cache, pacer = backend.kv_pool().open([], expected=len(ids)), Pacer(backend.costs, drafter.costs)
 
     def check(rows: int) -> None:
-        output = backend.forward(backend.batch([Segment(slot, ids[CONTEXT : CONTEXT + rows])]))
+        output = backend.forward(backend.batch([Segment(cache, ids[CONTEXT : CONTEXT + rows])]))
         backend.best(backend.logits(output.hidden(0)))
 
     def draft(limit: int) -> tuple[float, int]:
-        one = Draft(slot, ids[: CONTEXT + 1], limit, floor=-1.0, spare=ALTERNATIVES)  # nothing is too unlikely
+        one = Draft(cache, ids[: CONTEXT + 1], limit, floor=-1.0, spare=ALTERNATIVES)  # nothing is too unlikely
         return _timed(partial(drafter.grow, [one], pacer)), one.steps
 
     passes: list[list[float]] = []
     short, long, timed = [], [], drafter.denoises and not drafter.full_depth
-    with slot.cache.lock, backend.running():
-        output = backend.forward(backend.batch([Segment(slot, ids[:CONTEXT])]))
+    with cache.pool.lock, backend.running():
+        output = backend.forward(backend.batch([Segment(cache, ids[:CONTEXT])]))
         drafter.observe(output)
-        slot.cache.commit(output, [range(CONTEXT)])
+        cache.pool.commit(output, [range(CONTEXT)])
         started = time.perf_counter()
         while len(passes) < SWEEPS or time.perf_counter() < started + SECONDS:
             check(1)  # straight after the longest pass, this takes up to a fifth longer than in decoding

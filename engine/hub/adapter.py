@@ -10,7 +10,7 @@ from .checkpoint import WEIGHTS_NAME, find_file, read_weights
 from .dspark import BlockWeights, load_drafter
 from .formats import FORMAT_VERSION, check_format
 from .loading import Source
-from .shelf import Shelf
+from .shipped_adapters import ShippedAdapters
 
 
 class BorrowedAdapter(nn.Module):
@@ -41,7 +41,9 @@ def _borrow(place: Source, facts: dict[str, Any], backbone: Source, base_config:
     check_format(facts.get("format_version", FORMAT_VERSION), f"The drafter {place.name}")
     if facts.get("denoiser") is None:
         raise ValueError(f"The drafter {place.name} is a merged checkpoint, and has no adapter. Give one that has.")
-    shelved = Shelf.of(place.name, place.hub).find("base_hidden_size", lambda size: size == base_config.hidden_size)
+    shelved = ShippedAdapters.of(place.name, place.hub).find(
+        "base_hidden_size", lambda size: size == base_config.hidden_size
+    )
     facts = facts | shelved[0] if shelved else facts
     file, length = shelved[1] if shelved else find_file(place.name, WEIGHTS_NAME, place.hub), facts.get("block_size")
     if file is None or type(length) is not int or length < 1:

@@ -7,8 +7,8 @@ from torch import Tensor
 from transformers.utils.logging import tqdm
 
 from ..backends.native.backend import NativeBackend
+from ..decode.method import Engine
 from ..decode.options import Options
-from ..decode.rule import Engine
 from ..decode.sampling import Sampler
 from ..decode.scheduler import Scheduler
 from ..decode.sequence import Sequence

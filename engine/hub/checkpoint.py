@@ -12,7 +12,7 @@ from safetensors.torch import save
 from torch import Tensor
 from transformers.utils import cached_file
 
-from ..disk_cache import SMALL_MODEL, Entry, file_identity
+from ..disk_cache import MIN_CACHED_PARAMETERS, Entry, file_identity
 from ..files import write_bytes
 from ..model.architecture import attention_layers
 from ..model.denoiser import Denoiser, DenoiserShape
@@ -124,7 +124,7 @@ def weight_files(repository: str, hub: dict[str, Any]) -> list[Path]:
 
 def fingerprint(files: list[Path], tied: bool) -> str:
     """A hash of every stored value. It is the same however the weights are sharded, or widened to fp32."""
-    if sum(file.stat().st_size for file in files) < 2 * SMALL_MODEL:
+    if sum(file.stat().st_size for file in files) < 2 * MIN_CACHED_PARAMETERS:
         return _hash_values(files, tied)
     entry = Entry("fingerprint", str(files[0].parent), [file_identity(file) for file in files], tied)
     if (found := entry.read()) is None:

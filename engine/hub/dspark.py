@@ -40,8 +40,8 @@ class BlockWeights(nn.Module):
         hidden, size, rank = config.hidden_size, config.vocab_size, facts.get("markov_rank") or 0
         self.first = _FIRST_SLOT[facts["architectures"][0]]
         self.block_size, self.mask_token = int(facts["block_size"]), int(facts["mask_token_id"])
-        self.taps = [layer + 1 for layer in facts["target_layer_ids"]]
-        self.fc = nn.Linear(len(self.taps) * hidden, hidden, bias=False)
+        self.feature_layers = [layer + 1 for layer in facts["target_layer_ids"]]
+        self.fc = nn.Linear(len(self.feature_layers) * hidden, hidden, bias=False)
         self.hidden_norm, self.norm = (Qwen3RMSNorm(hidden, config.rms_norm_eps) for _ in range(2))
         self.layers = nn.ModuleList(Qwen3DecoderLayer(config, i) for i in range(config.num_hidden_layers))
         self.embed_tokens = None if tied else nn.Embedding(size, hidden)
@@ -75,7 +75,7 @@ class BlockWeights(nn.Module):
             block_size=self.block_size,
             first=self.first,
             mask_token=self.mask_token,
-            taps=self.taps,
+            feature_layers=self.feature_layers,
             features=projection(self.fc),
             entries=projection(*keys_and_values, before=norm(self.hidden_norm)),
             layers=[describe_layer(layer, shape) for layer, shape in zip(layers, shapes, strict=True)],

@@ -25,7 +25,7 @@ from ..disk_cache import file_identity
 from ..extras import require
 from ..model.architecture import check_architecture, check_attention
 from ..model.precision import cpu_has_bf16
-from ..model.vision import NO_TOWER, sees
+from ..model.vision import NO_VISION_ENCODER, is_vision_model
 from .checkpoint import WEIGHTS_NAME, find_file, fingerprint, weight_files
 from .gguf_config import read_config
 from .gguf_file import GGUFError, Header, check_whole, is_gguf, read_header
@@ -35,7 +35,7 @@ from .quantizer import Quantizer, check_quantizable, quantized_copy
 from .tensor_cache import map_converted
 
 SHARED_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
-SMALL_MODEL = 500_000_000  # parameters
+MAX_WIDENED_PARAMETERS = 500_000_000  # parameters
 _AUTOMATIC = ("auto", "balanced", "sequential")
 # What the Auto classes and pipelines add for their own use.
 _INTERNAL = (
@@ -108,7 +108,7 @@ class Source:
             if Path(self.name).is_dir() and not Path(self.name, "config.json").is_file():
                 raise OSError("the folder has no config.json.")
             config = AutoConfig.from_pretrained(self.name, trust_remote_code=self.trust_code, **self.hub)
-        check_architecture(config.text_config if sees(config) else config)
+        check_architecture(config.text_config if is_vision_model(config) else config)
         return config
 
     def config(self) -> Any:
@@ -137,8 +137,8 @@ class Source:
             return AutoTokenizer.from_pretrained(self.name, trust_remote_code=self.trust_code, **self.hub, **kwargs)
 
     def processor(self, **kwargs: Any) -> Any:
-        if not sees(self.whole_config()):
-            raise ValueError(NO_TOWER)
+        if not is_vision_model(self.whole_config()):
+            raise ValueError(NO_VISION_ENCODER)
         require("PIL", "vision")
         with self._explained():
             return AutoProcessor.from_pretrained(self.name, trust_remote_code=self.trust_code, **self.hub, **kwargs)
@@ -157,7 +157,7 @@ class Source:
             as_stored = dtype in ("auto", config.dtype, str(config.dtype).removeprefix("torch."))
             if dtype == "auto" and _should_widen(config, files, kwargs):
                 dtype = torch.float32
-            model = (AutoModelForImageTextToText if sees(config) else AutoModelForCausalLM).from_pretrained(
+            model = (AutoModelForImageTextToText if is_vision_model(config) else AutoModelForCausalLM).from_pretrained(
                 self.name, dtype=dtype, use_safetensors=True, trust_remote_code=self.trust_code, **self.hub, **kwargs
             )
         if as_stored and _places(kwargs.get("device_map")) == {"cpu"}:
@@ -174,7 +174,9 @@ class Source:
         with self._explained():
             files = weight_files(self.name, self.hub)
             identity = [file_identity(file) for file in files], config.to_json_string()
-        if sees(config):  # transformers finds the tower's tensors, and in their stored dtype it only maps them
+        if is_vision_model(
+            config
+        ):  # transformers finds the tower's tensors, and in their stored dtype it only maps them
             return quantized_copy(self.model(dtype=config.dtype), precision, self.name, identity)
         with self._explained():
             tensors = {name: tensor for file in files for name, tensor in _mapped(file).items()}
@@ -281,4 +283,4 @@ def _should_widen(config: Any, files: list[Path], kwargs: dict[str, Any]) -> boo
     for path in files:
         with safe_open(path, "pt") as file:
             parameters += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())
-    return parameters <= SMALL_MODEL
+    return parameters <= MAX_WIDENED_PARAMETERS

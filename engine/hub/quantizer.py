@@ -16,12 +16,12 @@ from ..backends.native.build import NO_COMPILER, compiler, kernels
 from ..backends.native.kernels import own_the_cores
 from ..backends.native.rounding import round_matrix
 from ..checks import choice
-from ..disk_cache import SMALL_MODEL, Entry, remove
+from ..disk_cache import MIN_CACHED_PARAMETERS, Entry, remove
 from ..model.architecture import language_model
-from ..model.description import knows
+from ..model.description import is_supported
 from ..model.memory import MappedFiles
 from ..model.quantized import BLOCK_BYTES, GROUP, Blocks
-from ..model.vision import sees, with_language
+from ..model.vision import is_vision_model, with_language
 from .assembly import install, skeleton
 from .calibration import mean_squares
 from .tensor_cache import cached_tensors
@@ -44,7 +44,7 @@ def check_quantizable(precision: Any, config: Any, on_cpu: bool) -> None:
         )
     if getattr(config, "quantization_config", None):
         raise ValueError("The backbone is already quantised. Leave quantize out, or give base_model= the original.")
-    if not knows(config.get_text_config()):
+    if not is_supported(config.get_text_config()):
         raise ValueError(f"quantize does not know the {config.model_type!r} architecture. Leave it out.")
     if not compiler():
         raise ValueError(f"quantize runs on the native engine: {NO_COMPILER}.")
@@ -52,7 +52,7 @@ def check_quantizable(precision: Any, config: Any, on_cpu: bool) -> None:
 
 def quantized_copy(model: Any, precision: str, label: str = "", identity: Any = None) -> Any:
     """Of a loaded backbone. A vision model's tower is not rounded."""
-    if not sees(model.config):
+    if not is_vision_model(model.config):
         return Quantizer(model.config, model.state_dict(), label, identity).model(precision)
     decoder, head = language_model(model), model.lm_head.weight
     config, tensors = copy.deepcopy(decoder.config), decoder.state_dict() | {"lm_head.weight": head}
@@ -117,7 +117,7 @@ class Quantizer:
     def _model(self, stage: str, kinds: dict[str, str], squares: Callable[[], dict[str, Tensor]]) -> Any:
         counts = {name: sum(weight.numel() for weight in weights) for name, weights in self.matrices.items()}
         size = sum(count // GROUP * BLOCK_BYTES[kinds[name]] for name, count in counts.items())
-        entry = self._entry(stage) if sum(counts.values()) >= SMALL_MODEL else None
+        entry = self._entry(stage) if sum(counts.values()) >= MIN_CACHED_PARAMETERS else None
         made = cached_tensors(entry, self.kernels, size, lambda: self._round(kinds, squares()))
         held: dict[str, Tensor | Blocks] = {name: one.to(torch.float32, copy=True) for name, one in self.small.items()}
         for name, weights in self.matrices.items():

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..backends.native.backend import NativeBackend
 from ..backends.native.build import working_kernels
 from ..backends.native.kernels import Kernels
-from ..disk_cache import SMALL_MODEL, Entry
+from ..disk_cache import MIN_CACHED_PARAMETERS, Entry
 from ..model.backbone import Backbone
 from ..model.memory import ALIGNMENT, MappedFiles, trim_heap
 
@@ -40,7 +40,7 @@ def map_converted(model: Any, label: str, identity: Any) -> None:
         return
     copies = {name: one for name, one in model.named_parameters() if one.ndim > 1 and not files.find(one)}
     size, build = sum(one.nbytes for one in copies.values()), working_kernels()
-    if size < SMALL_MODEL or not build:
+    if size < MIN_CACHED_PARAMETERS or not build:
         return
     entry = Entry("converted", label, identity, [(name, one.dtype, one.shape) for name, one in copies.items()])
     mapped = cached_tensors(entry, build, size, lambda: ((name, one.data) for name, one in copies.items()))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..disk_cache import SMALL_MODEL
+from ..disk_cache import MIN_CACHED_PARAMETERS
 from .architecture import attention_layers, check_architecture, check_attention, child, language_model, unsupported
 from .batch import MASK, Layout
 from .narrow import NarrowLinear
@@ -32,10 +32,14 @@ class Backbone:
     """
 
     def __init__(
-        self, model: Any, mask_embedding: Tensor | None = None, taps: Sequence[int] = (), label: str | None = None
+        self,
+        model: Any,
+        mask_embedding: Tensor | None = None,
+        feature_layers: Sequence[int] = (),
+        label: str | None = None,
     ) -> None:
         self.model, self.config, self.decoder = model, model.config.get_text_config(), language_model(model)
-        self.mask_embedding, self.taps = mask_embedding, tuple(taps)
+        self.mask_embedding, self.feature_layers = mask_embedding, tuple(feature_layers)
         check_architecture(self.config)
         check_attention(self.config._attn_implementation)
         self.attentions = attention_layers(self.config)
@@ -55,7 +59,7 @@ class Backbone:
         self.dispatched = any(hasattr(module, "_hf_hook") for module in model.modules())
         # accelerate moves weights in and out around each module, which two threads can't do at once.
         self.turn = threading.RLock() if self.dispatched else nullcontext()
-        self.large = self.active_parameters >= SMALL_MODEL
+        self.large = self.active_parameters >= MIN_CACHED_PARAMETERS
         self.label = label if self.large else None
 
     def probe_names(self, index: int) -> tuple[str, str, str]:

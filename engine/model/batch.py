@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from .cache import Cache, CacheSlot
+    from .cache import KVPool, SequenceCache
 
 T = TypeVar("T")
 HOST = torch.device("cpu")
@@ -41,16 +41,16 @@ def upload(values: Any, device: torch.device, dtype: Any = np.int64) -> Tensor:
 class Segment:
     """One sequence's tokens in a pass. Each sees what `slot` holds, its ancestors, and itself."""
 
-    slot: "CacheSlot"
+    cache: "SequenceCache"
     tokens: list[int]
     parents: list[int] | None = None  # each an earlier token's index, or ROOT; None for a chain
     canvas: int = 0  # so many tokens at a chain's end also see each other
     silent: int = 0  # nobody will read the final states of so many at its start, so a backend may leave them out
 
     @classmethod
-    def tree(cls, slot: "CacheSlot", trunk: list[int], tokens: list[int], parents: list[int]) -> "Segment":
+    def tree(cls, cache: "SequenceCache", trunk: list[int], tokens: list[int], parents: list[int]) -> "Segment":
         """A chain, and a tree that grows from its end. `parents` count within `tokens`."""
-        return cls(slot, trunk + tokens, [*range(ROOT, len(trunk) - 1), *(parent + len(trunk) for parent in parents)])
+        return cls(cache, trunk + tokens, [*range(ROOT, len(trunk) - 1), *(parent + len(trunk) for parent in parents)])
 
     @cached_property
     def is_chain(self) -> bool:
@@ -90,14 +90,14 @@ class Batch:
 
     def __init__(self, segments: Sequence[Segment], padded: tuple[int, int] | None = None) -> None:
         self.segments, self.padded = segments, padded is not None
-        self.cache = segments[0].slot.cache
-        if len({id(segment.slot) for segment in segments if segment.slot.cache is self.cache}) < len(segments):
+        self.pool = segments[0].cache.pool
+        if len({id(segment.cache) for segment in segments if segment.cache.pool is self.pool}) < len(segments):
             raise ValueError("Each segment of a batch needs a slot of its own, and all in one cache.")
-        self.starts = [len(segment.slot.tokens) for segment in segments]
+        self.starts = [len(segment.cache.tokens) for segment in segments]
         self.ends = [start + len(segment.tokens) for start, segment in zip(self.starts, segments, strict=True)]
-        self.turns = [segment.slot.lend(end) for segment, end in zip(segments, self.ends, strict=True)]
+        self.turns = [segment.cache.lend(end) for segment, end in zip(segments, self.ends, strict=True)]
         sizes = tuple(padded[0] if padded else len(segment.tokens) for segment in segments)
-        self.dimensions = Dimensions(sizes, padded[1] if padded else max(self.ends), self.cache.kernel)
+        self.dimensions = Dimensions(sizes, padded[1] if padded else max(self.ends), self.pool.kernel)
         self.offsets = list(accumulate(sizes, initial=0))
 
     @cached_property
@@ -109,14 +109,14 @@ class Batch:
         tails = len(sizes) * (kernel - 1)
         before = np.arange(-1, tails + total - 1)  # among a convolution's inputs
         for i, (segment, start, end) in enumerate(zip(self.segments, self.starts, self.ends, strict=True)):
-            first, count, cells = self.offsets[i], end - start, segment.slot.cells
+            first, count, kv_slots = self.offsets[i], end - start, segment.cache.kv_slots
             parents, depths, ranks, seen_from, seen_until = segment.outline()
             positions = start + depths
-            rows[:4, first : first + count] = segment.tokens, positions, cells[start:end], ranks
+            rows[:4, first : first + count] = segment.tokens, positions, kv_slots[start:end], ranks
             rows[4, first : first + sizes[i]] = i
-            keys[0, i, :start], keys[2, i, :start], keys[3, i, :start] = cells[:start], count, np.arange(start)
-            keys[:, i, start:end] = cells[start:end], seen_from, seen_until, positions
-            keys[0, i, end:] = cells[0]  # unseen, but read: another sequence's cell might hold a NaN
+            keys[0, i, :start], keys[2, i, :start], keys[3, i, :start] = kv_slots[:start], count, np.arange(start)
+            keys[:, i, start:end] = kv_slots[start:end], seen_from, seen_until, positions
+            keys[0, i, end:] = kv_slots[0]  # unseen, but read: another sequence's cell might hold a NaN
             first += tails
             before[first : first + count] = np.where(parents == ROOT, (i + 1) * (kernel - 1) - 1, first + parents)
         windows = table[5 * total : (5 + kernel) * total].reshape(total, kernel)
@@ -127,16 +127,16 @@ class Batch:
 
     def embeddings(self) -> list[Tensor]:
         """The rows of the tokens that name embeddings, in order."""
-        given = (segment for segment in self.segments if segment.slot.embeddings)
-        return [segment.slot.embeddings[token] for segment in given for token in segment.tokens if token < MASK]
+        given = (segment for segment in self.segments if segment.cache.embeddings)
+        return [segment.cache.embeddings[token] for segment in given for token in segment.tokens if token < MASK]
 
     def tails(self) -> Tensor:
         """[convolutions, segments * (kernel - 1), hidden]: the inputs before each segment."""
-        tails = [segment.slot.tail for segment in self.segments]
+        tails = [segment.cache.tail for segment in self.segments]
         return tails[0] if len(tails) == 1 else torch.cat(tails, dim=1)
 
     def layout(self, device: torch.device) -> "Layout":
-        return Layout(upload(self.table, device), self.dimensions, self.cache, None if self.padded else self)
+        return Layout(upload(self.table, device), self.dimensions, self.pool, None if self.padded else self)
 
 
 class Layout:
@@ -145,14 +145,14 @@ class Layout:
     A row of padding has the id 0, and writes to the cache's cell 0, which no sequence owns.
     """
 
-    def __init__(self, table: Tensor, dimensions: Dimensions, cache: "Cache", batch: Batch | None) -> None:
-        self.sizes, self.cache, self.batch = dimensions.sizes, cache, batch
+    def __init__(self, table: Tensor, dimensions: Dimensions, pool: "KVPool", batch: Batch | None) -> None:
+        self.sizes, self.pool, self.batch = dimensions.sizes, pool, batch
         total = sum(self.sizes)
         rows, windows, keys = table.split_with_sizes(
             [5 * total, dimensions.kernel * total, 4 * len(self.sizes) * dimensions.keys]
         )
         # Each [rows]. A row's key goes to its cell, and `owners` says whose segment it is in.
-        self.tokens, self.positions, self.cells, self.ranks, self.owners = rows.view(5, total)
+        self.tokens, self.positions, self.kv_slots, self.ranks, self.owners = rows.view(5, total)
         # A convolution's inputs are `Batch.tails`, then the rows. These are the ones that end with each row's own.
         self.windows = windows.view(total, dimensions.kernel)
         # [4, segments, keys]: a key's cell, the range of ranks that see it, and its position.
@@ -178,4 +178,4 @@ class ForwardOutput:
         """The final states of segment number `index`, from its token number `first` on. ROOT is the slot's last."""
         segment, offset = self.batch.segments[index], self.batch.offsets[index]
         own = self.states[offset + max(first, 0) : offset + len(segment.tokens), -1]
-        return torch.cat([segment.slot.last[-1:], own]) if first == ROOT else own
+        return torch.cat([segment.cache.last[-1:], own]) if first == ROOT else own

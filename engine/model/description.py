@@ -92,14 +92,14 @@ class Description:
     embedding: Matrix | None  # None where the head's matrix serves
 
 
-def knows(config: Any) -> bool:
+def is_supported(config: Any) -> bool:
     return config.model_type in ARCHITECTURES and getattr(config, "hidden_act", "silu") == "silu"
 
 
 def obstacle(backbone: Backbone) -> str | None:
     """Why this backbone has no description, if it has none."""
     config, model = backbone.config, backbone.model
-    if not knows(config):
+    if not is_supported(config):
         return f"it does not know the {config.model_type!r} architecture"
     if backbone.dispatched or len({weight.device for weight in model.parameters()}) > 1:
         return "the backbone is offloaded or split over devices"

@@ -38,7 +38,7 @@ class Rotary:
         """The cosines and sines for a pass's rows and a kind of layer."""
         if self.limit is None or layout.batch is None:
             return self.angles(layout.positions, kind)
-        prompts = [segment.slot.provenance.horizon for segment in layout.batch.segments]
+        prompts = [segment.cache.provenance.horizon for segment in layout.batch.segments]
         return self.angles(layout.positions, kind, upload(prompts, layout.owners.device)[layout.owners])
 
     def angles(self, positions: Tensor, kind: str, prompts: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -68,10 +68,12 @@ FAMILIES: dict[str, Callable[..., Iterator[Tile]]] = {
     "smolvlm": _smolvlm,
 }
 IMAGE_INPUTS = ("pixel_values", "pixel_attention_mask", "spatial_shapes", "image_grid_thw")
-NO_TOWER = "The backbone reads no images. Give base_model= (--base-model) an LFM2-VL, LFM3-VL or SmolVLM model."
+NO_VISION_ENCODER = (
+    "The backbone reads no images. Give base_model= (--base-model) an LFM2-VL, LFM3-VL or SmolVLM model."
+)
 
 
-def sees(config: Any) -> bool:
+def is_vision_model(config: Any) -> bool:
     return config.model_type in FAMILIES
 
 
@@ -82,7 +84,7 @@ def with_language(model: Any, causal_model: Any | None) -> Any:
 
 
 @dataclass(frozen=True)
-class Seen:
+class EncodedPrompts:
     """Prompts in which each placeholder has become the name of an embedding."""
 
     tokens: list[list[int]]
@@ -132,7 +134,7 @@ class Vision:
             )
         return tiles
 
-    def read(self, prompts: list[list[int]], inputs: Mapping[str, Any]) -> Seen:
+    def read(self, prompts: list[list[int]], inputs: Mapping[str, Any]) -> EncodedPrompts:
         """Tiles are read one by one, so that an image's embeddings never depend on the others in its batch."""
         started, runs, names = time.perf_counter(), 0, []
         embeddings: dict[int, Tensor] = {}
@@ -148,7 +150,7 @@ class Vision:
             embeddings.update(zip(own, rows, strict=True))
         unused = iter(names)
         tokens = [[next(unused) if token == self.placeholder else token for token in prompt] for prompt in prompts]
-        return Seen(tokens, embeddings, runs, time.perf_counter() - started)
+        return EncodedPrompts(tokens, embeddings, runs, time.perf_counter() - started)
 
     @torch.no_grad()
     def _run(self, tile: Tile) -> tuple[list[int], Tensor]:

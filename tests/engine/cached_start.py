@@ -16,7 +16,7 @@ from test_disk_cache import DAMAGES
 
 
 def start(repository):
-    with patch.object(backbone, "SMALL_MODEL", 0), patch.object(build, "_run", wraps=build._run) as compiler:
+    with patch.object(backbone, "MIN_CACHED_PARAMETERS", 0), patch.object(build, "_run", wraps=build._run) as compiler:
         output = run(load(repository))
     assert output.stats["path"] == "compiled"
     print(json.dumps([output.sequences[0, len(PROMPT) :].tolist(), compiler.call_count]), flush=True)

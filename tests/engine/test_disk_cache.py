@@ -55,7 +55,7 @@ def site(adapter_folder, tmp_path, monkeypatch):
     base = shutil.copytree(repository.parent / "base", tmp_path / "base")
     monkeypatch.setenv("DIFFUSION_LFM_CACHE", str(tmp_path / "cache"))
     for module in (backbone, checkpoint):
-        monkeypatch.setattr(module, "SMALL_MODEL", 0)
+        monkeypatch.setattr(module, "MIN_CACHED_PARAMETERS", 0)
     monkeypatch.setattr(timing, "measure", lambda _, drafter: (PassCosts.estimate(near=0.0123), drafter.costs))
 
     def count(owner, name):
@@ -82,7 +82,7 @@ def site(adapter_folder, tmp_path, monkeypatch):
     found = SimpleNamespace(start=start, cache=tmp_path / "cache", weights=base / "model.safetensors")
     # A drafter's own matrices are small, and are packed at every start.
     with monkeypatch.context() as patch:
-        patch.setattr(backbone, "SMALL_MODEL", 10**9)
+        patch.setattr(backbone, "MIN_CACHED_PARAMETERS", 10**9)
         model = load(repository)
         backend = model.engine().backend
         done.clear()

@@ -120,7 +120,7 @@ def test_training_and_inference_give_the_same_logits(adapted, compiled):
 
     inferred = []
     for canvas in canvases:
-        slot, opened = engine.backend.cache().open([]), [i for i, token in enumerate(canvas.slots) if token == MASK]
+        slot, opened = engine.backend.kv_pool().open([]), [i for i, token in enumerate(canvas.slots) if token == MASK]
         list(engine.backend.read(slot, ids[: canvas.anchor + 1]))
         states = engine.denoiser.denoise([slot], [canvas.slots], [opened])
         cues = on_device(canvas_cues(as_text(slot.tokens), canvas.slots))

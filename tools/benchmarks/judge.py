@@ -28,7 +28,7 @@ def answer_logits(model: Any, prompt: list[int], answer: list[int]) -> Tensor:
     """[len(answer), vocabulary]: what predicts each token of the answer, on the backend that `generate` uses."""
     ids, backend = prompt + answer[:-1], model.engine().backend
     with backend.running():
-        states = torch.cat(list(backend.read(backend.cache().open(ids, expected=len(ids)), ids)))
+        states = torch.cat(list(backend.read(backend.kv_pool().open(ids, expected=len(ids)), ids)))
         return backend.logits(states[len(prompt) - 1 :, -1])
 
 

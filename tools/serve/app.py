@@ -16,7 +16,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ...engine.decode.rule import Engine
+from ...engine.decode.method import Engine
 from .choice import Choice
 from .errors import ApiError
 from .exchange import CLIENT_LEFT, Exchange, error_response

@@ -12,7 +12,7 @@ from ...engine.decode.options import Options, resolve
 from ...engine.decode.sampling import Sampler
 from ...engine.decode.sequence import Sequence
 from ...engine.model.batch import upload
-from ...engine.model.vision import Seen
+from ...engine.model.vision import EncodedPrompts
 from ...engine.structure.guides import SchemaGuide
 from ...engine.structure.schemas import compile_schema, read_schema
 from ..chat import check_text, eos_ids
@@ -133,7 +133,7 @@ class Preparer:
         o = self._options(request, len(prompt), room, logprobs, banned)
         seed = secrets.randbits(64) if request.seed is None else request.seed
         with blaming("messages"):  # last, as the tower is slow
-            seen = self.model.vision().read([prompt], pixels) if pixels else Seen([prompt], {})
+            seen = self.model.vision().read([prompt], pixels) if pixels else EncodedPrompts([prompt], {})
         draws = (Sampler(o.temperature[0], o.top_k, o.top_p, seed, first + i, o.warpers) for i in range(request.n))
         return [Sequence(seen.tokens[0], o, one, guide and guide.copy(), embeddings=seen.embeddings) for one in draws]
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from ...engine.decode.method import Engine
 from ...engine.decode.prefixes import PrefixCache
-from ...engine.decode.rule import Engine
 from ...engine.decode.scheduler import Progress, Scheduler
 from ...engine.decode.sequence import Sequence
 from .choice import Choice, Piece

@@ -20,7 +20,7 @@ from ...engine.hub.loading import Source
 from ...engine.hub.repository import is_saved, save_repository
 from ...engine.model.backbone import Backbone
 from ...engine.model.denoiser import Denoiser
-from ...engine.model.vision import sees
+from ...engine.model.vision import is_vision_model
 from ...engine.runtime import Runtime
 from ...modeling_diffusion_lfm import DiffusionLFMForCausalLM
 from ..images import image_digests
@@ -94,7 +94,7 @@ def train(
             f"{output} holds a run without those options. Resume it as it was, or choose another --output."
         )
     read = [(record, file.parent) for file in files for record in read_records(file)]
-    seeing = sees(source.whole_config())
+    seeing = is_vision_model(source.whole_config())
     records = [record.with_images(folder) if seeing else record for record, folder in read]
     fingerprint = source.fingerprint()
     earlier = find_earlier(init_from, fingerprint) if init_from else None

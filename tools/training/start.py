@@ -12,7 +12,7 @@ from ...configuration_diffusion_lfm import DiffusionLFMConfig
 from ...engine.hub.checkpoint import WEIGHTS_NAME, Weights, find_file, read_weights
 from ...engine.hub.formats import check_format
 from ...engine.hub.loading import Source
-from ...engine.hub.shelf import Shelf
+from ...engine.hub.shipped_adapters import ShippedAdapters
 from ...engine.model.backbone import Backbone
 from ...engine.model.denoiser import Denoiser, DenoiserShape
 from .. import SHIPPED
@@ -82,7 +82,7 @@ def find_donor(repository: str | None, source: Source, recipe: Recipe) -> Saved 
         return donor
     config = source.config()
     shaped = any(getattr(recipe, name) != getattr(Recipe, name) for name in _SHAPING)
-    if shaped or config.vocab_size != Shelf.of(str(SHIPPED), {}).vocab_size:
+    if shaped or config.vocab_size != ShippedAdapters.of(str(SHIPPED), {}).vocab_size:
         return None  # and its backbone's tokenizer need not be fetched
     donor = Saved.at(str(SHIPPED), "--transfer-from")
     return donor if config.hidden_size > len(donor.weights.tensors["gain"]) and not donor.misfit(source) else None

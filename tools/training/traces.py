@@ -12,11 +12,11 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from ...engine.decode.calls import KeptPrefixes
-from ...engine.decode.rule import Engine
+from ...engine.decode.method import Engine
 from ...engine.decode.sampling import not_finite
 from ...engine.files import write_bytes
 from ...engine.model.batch import upload
-from ...engine.model.cache import CacheSlot
+from ...engine.model.cache import SequenceCache
 from ...engine.model.description import Norm
 from ..chat import answer_batch
 from ..images import Scene
@@ -43,32 +43,32 @@ class Tracer:
     def __init__(self, engine: Engine, layers: list[int]) -> None:
         self.engine, self.backend, self.layers = engine, engine.backend, layers
 
-    def opening(self, prompts: Sequence[list[int]]) -> CacheSlot:
+    def opening(self, prompts: Sequence[list[int]]) -> SequenceCache:
         """In a new cache, what several prompts start with: a template's system message is read once, for all."""
-        cache = self.backend.cache()
+        pool = self.backend.kv_pool()
         columns = zip(*prompts, strict=False) if len(prompts) > 1 else ()
         common = [column[0] for column in takewhile(lambda ids: len(set(ids)) == 1, columns)]
-        with cache.lock, self.backend.running():
-            slot = cache.open([])
-            deque(self.backend.read(slot, common), maxlen=0)
-        slot.trim()
-        cache.tracing = True
-        return slot
+        with pool.lock, self.backend.running():
+            cache = pool.open([])
+            deque(self.backend.read(cache, common), maxlen=0)
+        cache.trim()
+        pool.tracing = True
+        return cache
 
-    def read(self, example: Example, opening: CacheSlot | None = None) -> Trace:
+    def read(self, example: Example, opening: SequenceCache | None = None) -> Trace:
         """Of an answer that is given."""
         opening, seen = opening or self.opening([]), example.scene.read() if example.scene else None
-        ids, cache = (seen.tokens[0] + example.answer if seen else example.ids)[:-1], opening.cache
-        with cache.lock, self.backend.running():
-            slot = cache.open(
+        ids, pool = (seen.tokens[0] + example.answer if seen else example.ids)[:-1], opening.pool
+        with pool.lock, self.backend.running():
+            cache = pool.open(
                 ids[: example.start + 1],
                 [opening],
                 provenance=self.backend.provenance(example.start + 1),
                 expected=len(ids),
                 embeddings=seen.embeddings if seen else None,
             )
-            deque(self.backend.read(slot, ids), maxlen=0)
-        return self._trace(example, slot)
+            deque(self.backend.read(cache, ids), maxlen=0)
+        return self._trace(example, cache)
 
     def write(self, model: Any, prompts: Sequence[Scene], **options: Any) -> list[tuple[Example, Trace]]:
         """Answers, each with the trace of the very passes that wrote it. `options` are generate()'s."""
@@ -78,16 +78,16 @@ class Tracer:
         answers, output = answer_batch(model, ids, past_key_values=past, **prompts[0].inputs()[1], **options)
         if output.past_key_values is None:
             raise RuntimeError("Training needs prefix reuse, which this backbone failed. Run diffusion-lfm self-test.")
-        examples, slots = map(Example.of, prompts, answers), output.past_key_values.slots
-        return [(example, self._trace(example, slot)) for example, slot in zip(examples, slots, strict=True)]
+        examples, caches = map(Example.of, prompts, answers), output.past_key_values.caches
+        return [(example, self._trace(example, cache)) for example, cache in zip(examples, caches, strict=True)]
 
-    def _trace(self, example: Example, slot: CacheSlot) -> Trace:
+    def _trace(self, example: Example, cache: SequenceCache) -> Trace:
         length = len(example.ids) - 1
         with self.backend.running():
-            taps = torch.cat(slot.trail)[example.start - len(slot.tokens) :][: length - example.start]
+            taps = torch.cat(cache.trail)[example.start - len(cache.tokens) :][: length - example.start]
             tops = [self.backend.logits(part).log_softmax(-1).topk(TOP) for part in taps[:, -1].split(HEAD_ROWS)]
-            stores = [slot.cache.stores[layer] for layer in self.layers]
-            held = [store[:, upload(slot.cells[:length], store.device)].cpu() for store in stores]
+            stores = [cache.pool.stores[layer] for layer in self.layers]
+            held = [store[:, upload(cache.kv_slots[:length], store.device)].cpu() for store in stores]
             keys, values = torch.stack(held).chunk(2, dim=1)
             halves = {"taps": unit(taps.float()), "keys": keys, "values": values}
             halves["top_logprobs"] = torch.cat([top.values for top in tops])

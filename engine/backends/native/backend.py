@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...disk_cache import SMALL_MODEL, Entry, digest
+from ...disk_cache import MIN_CACHED_PARAMETERS, Entry, digest
 from ...model.backbone import Backbone
 from ...model.batch import Batch, ForwardOutput
 from ...model.description import Layer, Projection, describe, obstacle
@@ -75,15 +75,21 @@ class NativeBackend(Backend):
                 entry = Entry("packed", backbone.label, self.identity)
             with Packer(self.kernels, entry, backbone.large, squeezing) as packer:
                 self.builder = builder = Builder(packer, squares=squares)
-                self._stack = NativeStack(builder, description.layers, backbone.rotary, self.kv_dtype, backbone.taps)
+                self._stack = NativeStack(
+                    builder, description.layers, backbone.rotary, self.kv_dtype, backbone.feature_layers
+                )
                 table = head = builder.projection(description.head, hidden, size)
                 if description.embedding is not None:
                     table = builder.projection(Projection((description.embedding,)), hidden, size)
         expect("the embeddings' scaling", table.gain, None)
-        self._head, self._states = NativeProjection(builder, head), (len(backbone.taps) + 1, hidden)
+        self._head, self._states = NativeProjection(builder, head), (len(backbone.feature_layers) + 1, hidden)
         embedding = abi.Embedding(table, builder.own(backbone.mask_embedding, hidden))
         self.struct = abi.Backbone(embedding, self._stack.struct, builder.norm(description.norm, hidden))
-        expect("the taps", backbone.taps, tuple(sorted(set(backbone.taps) & set(range(len(description.layers))))))
+        expect(
+            "the taps",
+            backbone.feature_layers,
+            tuple(sorted(set(backbone.feature_layers) & set(range(len(description.layers))))),
+        )
         self.costs = PassCosts.estimate(near=0.01, sweep=0.14, far=0.12, experts=self.costs.experts)
 
     @contextmanager
@@ -92,7 +98,7 @@ class NativeBackend(Backend):
             yield
 
     def drafting_ops(self, weights: int) -> NativeOps:
-        return NativeOps(Builder(Packer(self.kernels), rounding=True)) if weights >= SMALL_MODEL else self.ops
+        return NativeOps(Builder(Packer(self.kernels), rounding=True)) if weights >= MIN_CACHED_PARAMETERS else self.ops
 
     def stack(self, layers: Sequence[Layer], rotary: Rotary, ops: NativeOps) -> NativeStack:
         return NativeStack(ops.builder, layers, rotary)

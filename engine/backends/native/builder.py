@@ -68,7 +68,7 @@ class Builder:
             self.squares |= dict.fromkeys(weights, self._tensors[-1])
         return found
 
-    def stack(self, layers: Sequence[Layer], hidden: int, taps: Collection[int] = ()) -> Any:
+    def stack(self, layers: Sequence[Layer], hidden: int, feature_layers: Collection[int] = ()) -> Any:
         shapes = attention_shapes(layers)
         built = (abi.Layer * len(layers))()
         for depth, (layer, found) in enumerate(zip(layers, built, strict=True)):
@@ -79,7 +79,7 @@ class Builder:
             self._feed_forward(layer.feed_forward, hidden, found)
             found.after_mixer = self.norm(layer.after_mixer, hidden)
             found.after_feed_forward = self.norm(layer.after_feed_forward, hidden)
-            found.tapped = depth in taps
+            found.tapped = depth in feature_layers
         self._arrays.append(built)
         return abi.Stack(ctypes.addressof(built), len(layers), hidden)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...model.batch import ROOT, Batch, Layout
-from ...model.cache import Cache
+from ...model.cache import KVPool
 from ...model.description import Convolution, Layer
 from ...model.rotary import Rotary
 from . import abi
@@ -41,29 +41,29 @@ class NativeStack:
         layers: Sequence[Layer],
         rotary: Rotary,
         kv_dtype: torch.dtype = torch.float32,
-        taps: Collection[int] = (),
+        feature_layers: Collection[int] = (),
     ) -> None:
         self.builder, self.rotary, self.kv_dtype = builder, rotary, kv_dtype
         block: Any = layers[0].feed_forward
         self.hidden: int = getattr(block.down, "weights", [block.down])[0].shape[-2]
-        self.struct, self.shapes = builder.stack(layers, self.hidden, taps), attention_shapes(layers)
+        self.struct, self.shapes = builder.stack(layers, self.hidden, feature_layers), attention_shapes(layers)
         self.kinds = rotary_kinds(self.shapes)
         self.tails = [len(layer.mixer.kernel) - 1 for layer in layers if isinstance(layer.mixer, Convolution)]
         expect("the sizes of the convolutions", set(self.tails), set(self.tails[:1]))
-        self._stores: WeakKeyDictionary[Cache, tuple[int, Any]] = WeakKeyDictionary()
+        self._stores: WeakKeyDictionary[KVPool, tuple[int, Any]] = WeakKeyDictionary()
         self._table: tuple[int, Any, list[Tensor]] = (0, None, [])
 
-    def _addresses(self, cache: Cache) -> Any:
+    def _addresses(self, pool: KVPool) -> Any:
         """Of the layers' stores, which only move when the cache grows."""
-        capacity, addresses = self._stores.get(cache, (0, None))
-        if capacity != cache.capacity:
+        capacity, addresses = self._stores.get(pool, (0, None))
+        if capacity != pool.capacity:
             addresses = (abi.Address * len(self.shapes))()
             for i, shape in enumerate(self.shapes):
-                store = cache.store(shape.layer, 2 * shape.kv_heads, torch.empty(shape.head_dim, dtype=self.kv_dtype))
-                wanted = (2 * shape.kv_heads, cache.capacity, shape.head_dim), self.kv_dtype, True
+                store = pool.store(shape.layer, 2 * shape.kv_heads, torch.empty(shape.head_dim, dtype=self.kv_dtype))
+                wanted = (2 * shape.kv_heads, pool.capacity, shape.head_dim), self.kv_dtype, True
                 expect("a store of the cache", (tuple(store.shape), store.dtype, store.is_cpu), wanted)
                 addresses[i] = store.data_ptr()
-            self._stores[cache] = cache.capacity, addresses
+            self._stores[pool] = pool.capacity, addresses
         return addresses
 
     def _angles(self, batch: Batch) -> tuple[int, Any, list[Tensor]]:
@@ -89,9 +89,9 @@ class NativeStack:
         numbers: list[int] = []
         tokens: list[int] = []
         parents: list[int] = []
-        cells = []
+        kv_slots = []
         for segment, start, end in zip(batch.segments, batch.starts, batch.ends, strict=True):
-            cells.append(own := segment.slot.cells)
+            kv_slots.append(own := segment.cache.kv_slots)
             if len(own) < end or own.strides != (8,):
                 raise ValueError("A slot has given back the cells that this batch was lent. Make a new batch.")
             numbers += end - start, start, segment.canvas, segment.silent, _address(own)
@@ -100,11 +100,11 @@ class NativeStack:
         rows, table = len(tokens), array("q", tokens + parents + numbers)
         if len(parents) != rows or batch.padded:
             raise ValueError("The native engine needs one parent for each token, and no padding.")
-        at, stores, angles = table.buffer_info()[0], self._addresses(batch.cache), self._angles(batch)
-        found = _Described(at + 16 * rows, at, at + 8 * rows, len(cells), rows)
+        at, stores, angles = table.buffer_info()[0], self._addresses(batch.pool), self._angles(batch)
+        found = _Described(at + 16 * rows, at, at + 8 * rows, len(kv_slots), rows)
         found.stores, found.angles = ctypes.addressof(stores), ctypes.addressof(angles[1])
-        found.capacity, found.half = batch.cache.capacity, self.kv_dtype == torch.float16
-        found.kept = table, cells, stores, angles
+        found.capacity, found.half = batch.pool.capacity, self.kv_dtype == torch.float16
+        found.kept = table, kv_slots, stores, angles
         return found
 
     def __call__(self, x: Tensor, layout: Layout) -> tuple[Tensor]:

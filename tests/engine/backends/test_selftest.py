@@ -18,7 +18,7 @@ from diffusion_lfm.engine.backends.torch_backend import TorchBackend
 from diffusion_lfm.engine.decode.scheduler import Scheduler
 from diffusion_lfm.engine.drafters.draft import ALTERNATIVES
 from diffusion_lfm.engine.model.batch import Batch, ForwardOutput, Segment
-from diffusion_lfm.engine.model.cache import Cache
+from diffusion_lfm.engine.model.cache import KVPool
 from diffusion_lfm.engine.model.description import Norm, Projection
 from helpers import (
     ARCHITECTURES,
@@ -61,8 +61,8 @@ def plant(fault, patch):
                 if fault == "causal canvas":
                     inner.setattr(segment, "canvas", 0)
                 if fault == "stale keys" and start:  # one position holds another token's
-                    for held in batch.cache.stores.values():
-                        held[:, segment.slot.cells[start - 1]] = held[:, segment.slot.cells[0]]
+                    for held in batch.pool.stores.values():
+                        held[:, segment.cache.kv_slots[start - 1]] = held[:, segment.cache.kv_slots[0]]
                 if fault == "positions off by one" and start:
                     rotary = self.backbone.rotary.module.forward
                     shifted = lambda x, position_ids, *a, **k: rotary(x, position_ids + 1, *a, **k)  # noqa: E731
@@ -109,8 +109,8 @@ def test_a_planted_fault_switches_reuse_off(kind, fault, dtype, monkeypatch, cap
 @pytest.mark.parametrize("fault", ["is never promoted", "sees the token that it replaces"])
 def test_a_faulty_alternative_switches_the_tuned_path_off(fault, monkeypatch):
     if fault == "is never promoted":
-        commit = Cache.commit
-        monkeypatch.setattr(Cache, "commit", lambda self, output, paths: commit(self, output, [range(len(paths[0]))]))
+        commit = KVPool.commit
+        monkeypatch.setattr(KVPool, "commit", lambda self, output, paths: commit(self, output, [range(len(paths[0]))]))
     else:
         outline = Segment.outline
 
@@ -122,7 +122,7 @@ def test_a_faulty_alternative_switches_the_tuned_path_off(fault, monkeypatch):
 
         def lined_up(self, batch, probe=None):  # the native engine goes by the parents alone
             (segment,) = batch.segments
-            return forward(self, Batch([Segment(segment.slot, segment.tokens, None, segment.canvas)]), probe)
+            return forward(self, Batch([Segment(segment.cache, segment.tokens, None, segment.canvas)]), probe)
 
         forward = NativeBackend.forward
         monkeypatch.setattr(Segment, "outline", leaky)
@@ -233,8 +233,8 @@ def test_no_logits_are_computed_for_the_prompt(lfm, monkeypatch):
     monkeypatch.setattr(backend, "logits", lambda hidden: rows.append(len(hidden)) or logits(hidden))
     short, long = (run(lfm, PROMPT * n, max_new_tokens=n, suppress_tokens=[2]).past_key_values for n in (15, 150))
     assert max(rows) <= 1 + lfm.config.block_size + ALTERNATIVES
-    (short,), (long,) = short.slots, long.slots
-    assert long.cache.capacity <= 10 * short.cache.capacity and long.tail.shape == short.tail.shape
+    (short,), (long,) = short.caches, long.caches
+    assert long.pool.capacity <= 10 * short.pool.capacity and long.tail.shape == short.tail.shape
 
 
 @pytest.mark.parametrize("change", ["to", "load_state_dict", "backbone", "self_test", "copy"])

@@ -32,8 +32,8 @@ def test_kept_prefixes_change_no_text(model, waves, budget):
     for wave in waves:
         for sequence in answer(model, scheduler, *wave):
             assert sequence.tokens == new_tokens(model, sequence.prompt, **OPTIONS)
-        cells = {cell for slot in kept.slots for cell in slot.cells}
-        assert len(cells) * scheduler.cache.bytes_per_token() <= kept.bytes <= budget
+        kv_slots = {cell for cache in kept.caches for cell in cache.kv_slots}
+        assert len(kv_slots) * scheduler.pool.bytes_per_token() <= kept.bytes <= budget
 
 
 def test_the_prefix_that_was_used_longest_ago_goes(lfm):

@@ -54,7 +54,7 @@ def test_a_request_is_the_same_alone_and_in_a_crowd(every_model, crowd, most):
     for one, prompt, sequence in zip(crowd, prompts, sequences, strict=True):
         alone = new_tokens(every_model, prompt, **{"max_new_tokens": 10} | one["options"])
         assert settled[sequence] == (alone[: len(settled[sequence])] if sequence.finish == "aborted" else alone)
-        assert sequence.slot is None and not sequence.error
+        assert sequence.cache is None and not sequence.error
 
 
 def test_a_long_prompt_is_read_between_the_rounds_of_others(lfm, monkeypatch):

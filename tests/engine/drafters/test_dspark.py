@@ -44,12 +44,12 @@ def test_drafts_and_confidences(name, path, monkeypatch):
     monkeypatch.setattr(Draft, "follow", lambda self, block: seen.append((self.context, block)) or follow(self, block))
     for case in json.loads((DRAFTERS / name / "expected.json").read_text())["cases"]:
         assert new_tokens(model, case["prompt"], pacing=False) == case["greedy"]
-        in_passing = {len(context): [int(slot[0][0]) for slot in block] for context, block in seen}
+        in_passing = {len(context): [int(cache[0][0]) for cache in block] for context, block in seen}
         for expected in case["drafts"]:
             assert model.draft(expected["context"]) == expected["draft"]
             assert in_passing.get(len(expected["context"]), expected["draft"]) == expected["draft"]
             if "confidence" in expected:
-                assert [slot[1][0] for slot in seen[-1][1]] == pytest.approx(expected["confidence"], abs=1e-4)
+                assert [cache[1][0] for cache in seen[-1][1]] == pytest.approx(expected["confidence"], abs=1e-4)
         assert sum(len(one["context"]) in in_passing for one in case["drafts"]) >= 2
         seen.clear()
 
@@ -80,7 +80,7 @@ def test_a_large_one_is_trimmed_and_held_in_8_bits(name, monkeypatch):
         common = list(takewhile(lambda token: token < 200, theirs))
         assert ours[: len(common)] == common
 
-    monkeypatch.setattr(native, "SMALL_MODEL", 1)
+    monkeypatch.setattr(native, "MIN_CACHED_PARAMETERS", 1)
     model = with_drafter(DRAFTERS / name)
     assert model.engine().drafter.trained._features.struct.format == Format.Q8_0
     assert (

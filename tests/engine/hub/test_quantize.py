@@ -57,7 +57,7 @@ def kept(monkeypatch, tmp_path):
     kernels()
     monkeypatch.setenv("DIFFUSION_LFM_CACHE", str(tmp_path / "cache"))
     for module in (quantizer, tensor_cache, backbone_module):
-        monkeypatch.setattr(module, "SMALL_MODEL", 0)
+        monkeypatch.setattr(module, "MIN_CACHED_PARAMETERS", 0)
     monkeypatch.setattr("diffusion_lfm.engine.hub.calibration.TOKENS", 8)
     monkeypatch.setattr("diffusion_lfm.engine.drafters.timing.SECONDS", 0)
     return tmp_path / "cache"
@@ -74,7 +74,7 @@ def test_drafts_batches_and_the_forward_agree(adapter_folder, kind, precision):
     together = model.generate(**inputs, **options, return_dict_in_generate=True)
     assert rows_of(together, inputs)[1] == plain.sequences[0, len(PROMPT) :].tolist()
     assert torch.equal(model(plain.sequences).logits[0, len(PROMPT) - 1 : -1], torch.cat(plain.logits))
-    assert {store.dtype for store in plain.past_key_values.slots[0].cache.stores.values()} == {torch.float16}
+    assert {store.dtype for store in plain.past_key_values.caches[0].pool.stores.values()} == {torch.float16}
 
 
 @pytest.mark.parametrize("kind", [*ARCHITECTURES, "qwen2"])

@@ -63,7 +63,7 @@ def test_one_changed_weight_makes_a_foreign_backbone(shared_model, tmp_path, own
 def test_the_default_dtype(adapter_folder, tmp_path, monkeypatch, has_bf16, small, expected):
     tiny_backbone("llama").bfloat16().save_pretrained(tmp_path)
     monkeypatch.setattr(loading, "cpu_has_bf16", lambda: has_bf16)
-    monkeypatch.setattr(loading, "SMALL_MODEL", 10**9 * small)
+    monkeypatch.setattr(loading, "MAX_WIDENED_PARAMETERS", 10**9 * small)
     assert load(adapter_folder("llama"), base_model=tmp_path).dtype == expected
 
 

@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 import torch
-from diffusion_lfm.engine.model.cache import INTERVAL, Cache
+from diffusion_lfm.engine.model.cache import INTERVAL, KVPool
 from helpers import ARCHITECTURES, EOS, PATHS, PROMPT, backbone_tokens, new_tokens, on_device, run
 from hypothesis import given
 from hypothesis import strategies as st
@@ -24,26 +24,28 @@ def test_the_same_document_under_another_question(shared_model, kind):
         assert output.sequences[0, len(prompt) :].tolist() == backbone_tokens(model, prompt, max_new_tokens=6)
         assert output.stats["prefill_tokens"] == 10 + (0 if kind == "llama" else common % INTERVAL)
         shared = len(prompt) - output.stats["prefill_tokens"]
-        assert output.cache.slots[0].cells[:shared].tolist() == past.slots[0].cells[:shared].tolist()  # not copied
+        assert (
+            output.cache.caches[0].kv_slots[:shared].tolist() == past.caches[0].kv_slots[:shared].tolist()
+        )  # not copied
 
 
 @given(moves=st.lists(st.tuples(st.integers(0, 3), st.integers(0, 90)), min_size=30, max_size=30))
 def test_no_cell_is_lent_twice_and_dropped_ones_come_back(moves):
-    cache, slots = Cache(torch.zeros(0, 0, 1)), {}
+    pool, caches = KVPool(torch.zeros(0, 0, 1)), {}
     for owner, end in moves:
-        if end % 3 and owner in slots:
-            slots[owner].lend(end)
+        if end % 3 and owner in caches:
+            caches[owner].lend(end)
         else:
-            slots[owner] = cache.open([], expected=end)
-        cells = [0, *(cell for slot in slots.values() for cell in slot.cells)]
-        assert len(cells) == len(set(cells)) and max(cells) < cache.capacity <= 1 + 4 * (90 + INTERVAL)
+            caches[owner] = pool.open([], expected=end)
+        kv_slots = [0, *(cell for cache in caches.values() for cell in cache.kv_slots)]
+        assert len(kv_slots) == len(set(kv_slots)) and max(kv_slots) < pool.capacity <= 1 + 4 * (90 + INTERVAL)
 
 
 def test_a_kept_prefix_can_be_copied_and_pickled(lfm):
     first = run(lfm, suppress_tokens=[EOS])
     prompt = [*first.sequences[0].tolist(), 7]
     for past, read in ((copy.deepcopy(first.cache), 2), (pickle.loads(pickle.dumps(first.cache)), len(prompt))):
-        output = run(lfm, prompt, cache=past)
+        output = run(lfm, prompt, pool=past)
         assert output.stats["prefill_tokens"] == read and past.get_seq_length() == len(prompt) - 2
         assert output.sequences[0, len(prompt) :].tolist() == new_tokens(lfm, prompt)
 

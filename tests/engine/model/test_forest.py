@@ -33,10 +33,10 @@ def test_a_random_tree_equals_its_paths(shared_model, kind, compiled, forests):
     """Each round commits a random path of each tree, so later ones also test what the cache kept."""
     model = shared_model(kind)
     backend = model.engine(compile=compiled).backend
-    cache = backend.cache()
-    slots, texts = [cache.open([]), cache.open([])], [[], []]
+    pool = backend.kv_pool()
+    caches, texts = [pool.open([]), pool.open([])], [[], []]
     for forest in forests:
-        segments = [Segment(slot, ids, parents) for slot, (ids, parents, _) in zip(slots, forest, strict=True)]
+        segments = [Segment(cache, ids, parents) for cache, (ids, parents, _) in zip(caches, forest, strict=True)]
         output = backend.forward(backend.batch(segments))
         for i, (ids, parents, kept) in enumerate(forest):
             paths = [texts[i] + [ids[at] for at in path_to(node, parents)] for node in range(len(ids))]
@@ -45,23 +45,23 @@ def test_a_random_tree_equals_its_paths(shared_model, kind, compiled, forests):
             expected = torch.stack([own[len(path) - 1] for own, path in zip(states[0], paths, strict=True)])
             torch.testing.assert_close(output.hidden(i), expected, atol=2e-4, rtol=0)
             texts[i] = paths[kept]
-        cache.commit(output, [path_to(kept, parents) for _, parents, kept in forest])
-        assert [slot.tokens for slot in slots] == texts
+        pool.commit(output, [path_to(kept, parents) for _, parents, kept in forest])
+        assert [cache.tokens for cache in caches] == texts
 
 
 @torch.inference_mode()
 def test_reading_changes_nothing(lfm):
     backend = lfm.engine().backend
-    slot = backend.cache().open([])
+    cache = backend.kv_pool().open([])
 
     def read(ids):
-        return backend.forward(backend.batch([Segment(slot, ids)]))
+        return backend.forward(backend.batch([Segment(cache, ids)]))
 
-    slot.cache.commit(read([5, 6, 7]), [[0, 1, 2]])
+    cache.pool.commit(read([5, 6, 7]), [[0, 1, 2]])
     first, _, again = read([8, 9]), read([99] * 9), read([8, 9])
-    assert torch.equal(first.states, again.states) and slot.tokens == [5, 6, 7]
+    assert torch.equal(first.states, again.states) and cache.tokens == [5, 6, 7]
     with pytest.raises(RuntimeError, match="later pass"):
-        slot.cache.commit(first, [[0]])
+        cache.pool.commit(first, [[0]])
 
 
 @given(texts=st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=20), min_size=20, max_size=20))

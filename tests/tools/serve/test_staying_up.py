@@ -124,7 +124,7 @@ def test_a_failing_request_fails_alone_and_its_prompt_is_not_logged(lfm, tok, ex
 def test_a_failing_pass_spares_the_queue(lfm, expected):
     with serve(lfm, max_running=1) as served, ThreadPoolExecutor(2) as pool:
         worker = served.server.worker
-        worker.scheduler._play = mock.Mock(side_effect=MemoryError)
+        worker.scheduler._run_pass = mock.Mock(side_effect=MemoryError)
         with rounds_held(served):
             first = pool.submit(text, served)
             until(lambda: len(worker._owners) == 1)

@@ -69,12 +69,12 @@ def text_of(rng, length):
 
 def read_alone(backend, text):
     with backend.running():
-        return backend.logits(backend.forward(backend.batch([Segment(backend.cache().open([]), text)])).hidden(0))
+        return backend.logits(backend.forward(backend.batch([Segment(backend.kv_pool().open([]), text)])).hidden(0))
 
 
-def among_decoys(rng, slot, tokens):
+def among_decoys(rng, cache, tokens):
     """A tree, and the path in it that has `tokens`."""
-    segment, path = Segment(slot, [], []), []
+    segment, path = Segment(cache, [], []), []
     for token in tokens:
         for _ in range(rng.choice([0, 0, 0, 1, 3])):
             segment.parents.append(rng.randrange(ROOT, len(segment.tokens)))
@@ -94,33 +94,33 @@ def test_logits_have_the_same_bits_in_any_company(name, seed, threads):
     texts.append(texts[0][:70] + text_of(rng, 20))
     expected = [read_alone(backend, text) for text in texts]
     assert all(logits.isfinite().all() and logits.std() > 0.1 for logits in expected)
-    cache = backend.cache()
-    slots = [cache.open([]) for _ in texts[:-1]]
-    while unread := [i for i, slot in enumerate(slots) if slot.tokens != texts[i]]:
+    pool = backend.kv_pool()
+    caches = [pool.open([]) for _ in texts[:-1]]
+    while unread := [i for i, cache in enumerate(caches) if cache.tokens != texts[i]]:
         chosen = rng.sample(unread, rng.randint(1, len(unread)))
-        chunks = [texts[i][len(slots[i].tokens) :][: rng.choice([1, 1, 2, 7, 13, 40])] for i in chosen]
-        segments, paths = zip(*map(among_decoys, [rng] * 4, [slots[i] for i in chosen], chunks), strict=True)
+        chunks = [texts[i][len(caches[i].tokens) :][: rng.choice([1, 1, 2, 7, 13, 40])] for i in chosen]
+        segments, paths = zip(*map(among_decoys, [rng] * 4, [caches[i] for i in chosen], chunks), strict=True)
         threads(rng.randint(1, 4))
         with backend.running():
             output = backend.forward(backend.batch(segments))
             for at, (i, path) in enumerate(zip(chosen, paths, strict=True)):
-                wanted = expected[i][len(slots[i].tokens) :][: len(path)]
+                wanted = expected[i][len(caches[i].tokens) :][: len(path)]
                 assert torch.equal(backend.logits(output.hidden(at))[path], wanted)
                 assert [best[1] for best in backend.best(backend.logits(output.hidden(at)[path]))] == wanted.argmax(
                     dim=1
                 ).tolist()
-            cache.commit(output, paths)
-        if len(slots) < len(texts) and slots[0].tokens == texts[0]:
-            slots.append(cache.open(texts[-1], slots))
-            assert len(slots[-1].tokens) >= 64
+            pool.commit(output, paths)
+        if len(caches) < len(texts) and caches[0].tokens == texts[0]:
+            caches.append(pool.open(texts[-1], caches))
+            assert len(caches[-1].tokens) >= 64
 
 
 @pytest.mark.parametrize("name", [*VARIANTS, *BLOCK_BYTES])
 def test_silent_rows_change_no_other(name):
     backend, rng = native(name), Random(0)
-    texts, cache = {silent: text_of(rng, 20) for silent in (7, 0, 19)}, backend.cache()
+    texts, pool = {silent: text_of(rng, 20) for silent in (7, 0, 19)}, backend.kv_pool()
     with backend.running():
-        output = backend.forward(backend.batch([Segment(cache.open([]), texts[n], silent=n) for n in texts]))
+        output = backend.forward(backend.batch([Segment(pool.open([]), texts[n], silent=n) for n in texts]))
         for i, (silent, text) in enumerate(texts.items()):
             assert torch.equal(backend.logits(output.hidden(i, silent)), read_alone(backend, text)[silent:])
             assert not output.hidden(i)[:silent].any()
@@ -143,10 +143,10 @@ def test_weights_are_held_exactly(held, widened):
     for weight in model.parameters():
         exact = (weight * (1 + 0.01 * torch.randn_like(weight))).to(held)
         weight.data = exact.float() if widened else exact
-    backend = NativeBackend(Backbone(model, taps=[0]))
+    backend = NativeBackend(Backbone(model, feature_layers=[0]))
     expected = copy.deepcopy(model).double()(torch.tensor([text])).logits[0]
     torch.testing.assert_close(read_alone(backend, text).double(), expected, atol=5e-5, rtol=0)
-    inputs = backend.forward(backend.batch([Segment(backend.cache().open([]), text)])).states[:, 0]
+    inputs = backend.forward(backend.batch([Segment(backend.kv_pool().open([]), text)])).states[:, 0]
     assert torch.equal(inputs, model.get_input_embeddings().weight[text].float())
     assert torch.equal(backend.logits(torch.eye(32)), model.lm_head.weight.float().T)
 
@@ -157,10 +157,10 @@ def test_12_bits_hold_the_embeddings_exactly():
     table = model.get_input_embeddings().weight
     table[::9, ::251] *= 2.0**-20  # strays
     table[5], table[6], table[7, 3] = 0, table[6] * 2.0**-90, 0
-    backend = squeezed(Backbone(model, taps=[0]))
+    backend = squeezed(Backbone(model, feature_layers=[0]))
     assert backend.struct.embedding.table.strays > 0
     assert backend.weight_bytes() < 0.8 * NativeBackend(Backbone(model)).weight_bytes()
-    assert torch.equal(backend.forward(backend.batch([Segment(backend.cache().open([]), text)])).states[:, 0], table)
+    assert torch.equal(backend.forward(backend.batch([Segment(backend.kv_pool().open([]), text)])).states[:, 0], table)
     assert torch.equal(backend.logits(torch.eye(512)), table.T)
 
 
@@ -168,14 +168,14 @@ def test_12_bits_hold_the_embeddings_exactly():
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
 def test_the_heads_loop_in_c_drafts_as_the_one_in_python(shared_model, monkeypatch, kind, floor):
     engine, rng = shared_model(kind).engine(), Random(0)
-    backend, drafter, cache = engine.backend, engine.denoiser, engine.backend.cache()
+    backend, drafter, pool = engine.backend, engine.denoiser, engine.backend.kv_pool()
     assert type(drafter)._watch is not AdapterDrafter._watch
     texts = [text_of(rng, period) * repeats for period, repeats in [(2, 1), (1, 30), (3, 9), (20, 2), (40, 1)]]
     texts += [shared_model(kind).generate(torch.tensor([text]), max_new_tokens=30)[0].tolist() for text in texts]
-    slots, limits = [cache.open([]) for _ in texts], [1, 2, 15, 9, 4, 12, 3, 16, 7, 20]
+    caches, limits = [pool.open([]) for _ in texts], [1, 2, 15, 9, 4, 12, 3, 16, 7, 20]
 
     def grow():
-        drafts = [Draft(*own, floor, spare=4) for own in zip(slots, texts, limits, strict=True)]
+        drafts = [Draft(*own, floor, spare=4) for own in zip(caches, texts, limits, strict=True)]
         drafter.grow(drafts, Pacer(backend.costs, DraftCosts(head=0)))
         return [dict(zip(one.branches(), [1.0, *(node.chance for node in one.nodes)], strict=True)) for one in drafts]
 
@@ -190,9 +190,9 @@ def test_the_heads_loop_in_c_drafts_as_the_one_in_python(shared_model, monkeypat
         AdapterDrafter._watch(self, states, rows, pacer)
 
     with backend.running():
-        output = backend.forward(backend.batch([Segment(s, text[:-1]) for s, text in zip(slots, texts, strict=True)]))
+        output = backend.forward(backend.batch([Segment(s, text[:-1]) for s, text in zip(caches, texts, strict=True)]))
         drafter.observe(output)
-        cache.commit(output, [range(len(text) - 1) for text in texts])
+        pool.commit(output, [range(len(text) - 1) for text in texts])
         trees = grow()
         monkeypatch.setattr(type(drafter), "_watch", watch)
         lines = grow()

@@ -51,8 +51,8 @@ def three_threads():
 )
 def test_a_bad_segment_is_refused(lfm, three_threads, tokens, parents, canvas):
     backend = lfm.engine().backend
-    cache = backend.cache()
-    segments = [Segment(cache.open([]), PROMPT), Segment(cache.open([]), tokens, parents, canvas)]
+    pool = backend.kv_pool()
+    segments = [Segment(pool.open([]), PROMPT), Segment(pool.open([]), tokens, parents, canvas)]
     with pytest.raises(ValueError), backend.running():
         backend.forward(backend.batch(segments))
     assert torch.get_num_threads() == 3
@@ -62,19 +62,19 @@ def test_a_bad_segment_is_refused(lfm, three_threads, tokens, parents, canvas):
 @pytest.mark.parametrize(
     "spoil",
     [
-        lambda segment: segment.slot.trim(),
-        lambda segment: segment.slot.cells.fill(segment.slot.cache.capacity),
-        lambda segment: segment.slot.cells.fill(-1),
+        lambda segment: segment.cache.trim(),
+        lambda segment: segment.cache.kv_slots.fill(segment.cache.pool.capacity),
+        lambda segment: segment.cache.kv_slots.fill(-1),
         lambda segment: segment.tokens.append(5),
         lambda segment: segment.tokens.pop(),
-        lambda segment: setattr(segment.slot, "tail", segment.slot.tail[:, 1:]),
-        lambda segment: setattr(segment.slot, "tail", segment.slot.tail.half()),
-        lambda segment: segment.slot.cache.stores.update(dict.fromkeys(range(4), torch.zeros(1, 999, 1))),
+        lambda segment: setattr(segment.cache, "tail", segment.cache.tail[:, 1:]),
+        lambda segment: setattr(segment.cache, "tail", segment.cache.tail.half()),
+        lambda segment: segment.cache.pool.stores.update(dict.fromkeys(range(4), torch.zeros(1, 999, 1))),
     ],
 )
 def test_a_batch_that_was_spoilt_is_refused(lfm, spoil):
     backend = lfm.engine().backend
-    batch = backend.batch([Segment(backend.cache().open([]), list(PROMPT))])
+    batch = backend.batch([Segment(backend.kv_pool().open([]), list(PROMPT))])
     spoil(batch.segments[0])
     with pytest.raises(ValueError), backend.running():
         backend.forward(batch)

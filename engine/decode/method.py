@@ -26,7 +26,7 @@ class Engine:
 
 
 @dataclass
-class Counts:
+class Counters:
     forward_passes: int = 0
     denoising_steps: int = 0
     prefill_tokens: int = 0
@@ -53,10 +53,10 @@ class Preview(NamedTuple):
     committed: list[bool]
 
 
-class Rule(ABC, Generic[State]):
+class DecodingMethod(ABC, Generic[State]):
     """A round is `plan`, the scheduler's pass, `settle`, the scheduler's commit, and `follow_up`."""
 
-    def __init__(self, engine: Engine, counts: Counts) -> None:
+    def __init__(self, engine: Engine, counts: Counters) -> None:
         self.engine, self.backend, self.counts = engine, engine.backend, counts
         self.states: dict[Sequence, State] = {}  # what a sequence carries from round to round
 
@@ -64,13 +64,13 @@ class Rule(ABC, Generic[State]):
     def plan(self, sequence: Sequence) -> Plan: ...
 
     @abstractmethod
-    def settle(self, hidden: dict[Sequence, Tensor]) -> dict[Sequence, list[int]]:
+    def verify(self, hidden: dict[Sequence, Tensor]) -> dict[Sequence, list[int]]:
         """Advance the sequences. Returns, for any that keeps some, the path through its plan's tokens.
 
         hidden: [1 + the plan's tokens, hidden], the final states from the context's last token on.
         """
 
-    def follow_up(self, sequences: list[Sequence]) -> None:
+    def draft_next(self, sequences: list[Sequence]) -> None:
         """Work that needs the cache to be up to date."""
 
     def preview(self, sequence: Sequence) -> Preview:

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from diffusion_lfm.engine.hub import shelf
+from diffusion_lfm.engine.hub import shipped_adapters
 from diffusion_lfm.engine.hub.checkpoint import read_weights
 from diffusion_lfm.engine.model.denoiser import DenoiserShape
 from helpers import PROMPT, ROOT, backbone_tokens, load, new_tokens, run, save_backbone, tiny_backbone
@@ -21,7 +21,7 @@ def repository(adapter_folder, shared_model, tmp_path):
     entry = {"base_fingerprint": shared_model("narrow").source.fingerprint(), "base_hidden_size": 32}
     absent = {"base_fingerprint": "another", "base_hidden_size": 64}  # its files are never asked for
     index = {"format_version": 1, "vocab_size": 384, "adapters": {"absent": absent, "hybrid": entry}}
-    (folder / shelf.INDEX).write_text(json.dumps(index))
+    (folder / shipped_adapters.INDEX).write_text(json.dumps(index))
     return folder
 
 
@@ -35,8 +35,8 @@ def test_the_fingerprint_picks_it_and_saving_makes_it_the_repositorys_own(reposi
 
 
 def test_it_is_only_fetched_when_needed(repository, shared_model, monkeypatch):
-    fetched, find = [], shelf.find_file
-    monkeypatch.setattr(shelf, "find_file", lambda *args: fetched.append(args[1]) or find(*args))
+    fetched, find = [], shipped_adapters.find_file
+    monkeypatch.setattr(shipped_adapters, "find_file", lambda *args: fetched.append(args[1]) or find(*args))
     assert load(repository).draft(PROMPT) == shared_model("llama").draft(PROMPT)
     assert (
         run(load(repository, base_model=shared_model("narrow").source.name, drafter="context")).stats["drafter"]
@@ -44,7 +44,7 @@ def test_it_is_only_fetched_when_needed(repository, shared_model, monkeypatch):
     )
     with pytest.warns(UserWarning, match="not trained for the backbone"):
         load(repository, base_model=shared_model("lfm2_moe").source.name)
-    assert fetched == [shelf.INDEX]
+    assert fetched == [shipped_adapters.INDEX]
 
 
 def test_a_fine_tune_borrows_it_by_shape(repository, tmp_path):
@@ -63,14 +63,14 @@ def test_a_missing_file_is_named_with_the_cure(repository, shared_model, name):
 
 @pytest.mark.parametrize("listed", [["hybrid"], {"../hybrid": {}}, {"hybrid": 7}], ids=str)
 def test_a_damaged_list_is_refused(repository, shared_model, listed):
-    file = repository / shelf.INDEX
+    file = repository / shipped_adapters.INDEX
     file.write_text(json.dumps(json.loads(file.read_text()) | {"adapters": listed}))
     with pytest.raises(OSError, match=r"index\.json is damaged"):
         load(repository, base_model=shared_model("narrow").source.name)
 
 
 def test_the_shipped_list_agrees_with_the_files():
-    listed = shelf.Shelf.of(str(ROOT), {})
+    listed = shipped_adapters.ShippedAdapters.of(str(ROOT), {})
     assert sorted(listed.adapters) == sorted(file.parent.name for file in ROOT.glob("adapters/*/config.json"))
     for name, entry in listed.adapters.items():
         facts, file = listed.find("base_hidden_size", entry["base_hidden_size"].__eq__)

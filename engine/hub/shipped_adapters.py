@@ -16,7 +16,7 @@ _CURE = "Download the repository again, or pass drafter='context'."
 
 
 @dataclass(frozen=True)
-class Shelf:
+class ShippedAdapters:
     """`adapters` has, for each folder in adapters/, its backbone's `base_fingerprint` and `base_hidden_size`."""
 
     repository: str
@@ -25,7 +25,7 @@ class Shelf:
     vocab_size: int | None = None  # of the tokenizer that all the repository's backbones share
 
     @classmethod
-    def of(cls, repository: str, hub: dict[str, Any]) -> "Shelf":
+    def of(cls, repository: str, hub: dict[str, Any]) -> "ShippedAdapters":
         if (file := find_file(repository, INDEX, hub)) is None:
             return cls(repository, hub)
         try:
