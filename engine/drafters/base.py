@@ -1,7 +1,7 @@
 """The interface of a drafter: it turns sequences into trees with chances. The text never depends on it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from ..model.batch import ForwardOutput
 from .draft import Draft
@@ -26,8 +26,11 @@ class Drafter(ABC):
     def can_draft(self, draft: Draft) -> bool:
         return True
 
-    def history(self, sampled: bool, private: bool) -> History | None:
-        """For all drafts of one sequence. A `private` one neither draws on other requests nor adds to them."""
+    def history(self, sampled: bool, private: bool, scope: Hashable = None) -> History | None:
+        """Start the history that all drafts of one sequence share.
+
+        It draws on earlier requests of the same `scope` only. A `private` one neither draws on them nor adds to them.
+        """
         return None
 
     def forget(self) -> None:  # noqa: B027

@@ -1,6 +1,6 @@
 """Drafts that need no training: copies from the text so far, and what the backbone ranked first after like text."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from heapq import heappop, heappush
 
 from ..backends.base import Backend
@@ -8,7 +8,8 @@ from ..model.batch import ROOT, ForwardOutput
 from ..model.cues import as_text
 from .base import Drafter
 from .draft import Draft, Node
-from .history import RANKS, History, Memory
+from .history import TOP_TOKENS, History
+from .memory import Memory, SharedMemory
 from .pacing import DraftCosts, Pacer
 
 CONTEXT = "context"
@@ -22,16 +23,16 @@ class ContextDrafter(Drafter):
     kind = CONTEXT
     costs = DraftCosts(denoise=0, rows=1)
     denoises = False
-    ranks = RANKS
+    ranks = TOP_TOKENS
 
     def __init__(self, backend: Backend, trained: Drafter | None = None) -> None:
-        self.trained, self.memory = trained, Memory()
+        self.trained, self.memory = trained, SharedMemory()
         # Elsewhere a pass's shape can flip a near-tie, so a call would no longer repeat after another.
         self._remembers = backend.invariant
         if trained:
             self.kind, self.costs, self.weights = trained.kind, trained.costs, trained.weights
             self.denoises, self.observes = trained.denoises, trained.observes
-            self.ranks = RANKS if backend.reads_are_free else 0  # its draft is a round's second read
+            self.ranks = TOP_TOKENS if backend.reads_are_free else 0  # its draft is a round's second read
 
     def observe(self, output: ForwardOutput) -> None:
         if self.trained:
@@ -40,11 +41,11 @@ class ContextDrafter(Drafter):
     def can_draft(self, draft: Draft) -> bool:
         return not self.trained or self.trained.can_draft(draft)
 
-    def history(self, sampled: bool, private: bool) -> History:
-        return History(self.memory if self._remembers and not private else Memory(), sampled)
+    def history(self, sampled: bool, private: bool, scope: Hashable = None) -> History:
+        return History(self.memory.of(scope) if self._remembers and not private else Memory(), sampled)
 
     def forget(self) -> None:
-        self.memory = Memory()
+        self.memory = SharedMemory()
 
     def grow(self, drafts: Sequence[Draft], pacer: Pacer) -> None:
         if self.trained:
@@ -55,7 +56,7 @@ class ContextDrafter(Drafter):
                 continue
             draft.history.catch_up(draft.context)
             if draft.spare and not draft.guide:  # a guide's mask is too dear to make for every branch
-                draft.history.trained = draft.take_confidences()
+                draft.history.trained_guesses = draft.take_confidences()
                 trees.append(draft)
             elif not self.trained:
                 _grow_line(draft, draft.history)

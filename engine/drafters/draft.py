@@ -11,7 +11,8 @@ from torch import Tensor
 from ..model.batch import ROOT, upload
 from ..model.cache import SequenceCache
 from ..structure.guides import Guide
-from .history import History, Shares
+from .history import History
+from .memory import Probabilities
 
 ALTERNATIVES = 6
 """The nodes that a tree may have beyond its greatest depth. Where rows are cheap, dozens would pay."""
@@ -96,9 +97,9 @@ class Draft:
         if self.history and settled and all(math.isfinite(row[0]) for row in best):
             self.history.learn(dict(zip(self.branches(), best, strict=True)), settled)
 
-    def take_confidences(self) -> dict[str, Shares]:
+    def take_confidences(self) -> dict[str, Probabilities]:
         """Empty the tree. Returns, for each branch that had children, their chances once it has held."""
-        confidences: dict[str, Shares] = {}
+        confidences: dict[str, Probabilities] = {}
         for branch, (token, parent, chance) in zip(self.branches()[1:], self.nodes, strict=True):
             before = 1.0 if parent == ROOT else self.nodes[parent].chance
             confidences.setdefault(branch[:-1], {}).setdefault(token, chance / before)

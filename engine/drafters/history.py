@@ -1,107 +1,53 @@
-"""What a text's endings were followed by before, and how far that can be trusted.
+"""The context drafter's guesses for one sequence, and how far each can be trusted.
 
-Texts have one character a token, so that an ending is a slice, and a key.
+A text is a string with one character for each token. A *branch* is the text of some drafted tokens.
 """
 
 import math
-import threading
-from collections import OrderedDict
 from collections.abc import Sequence
 from functools import cache
 
-LENGTHS = (1, 2, 3, 5, 8, 16)
-"""Of the endings that are looked up."""
-SHORT = LENGTHS[:2]
-"""These come up in many senses, so their memories are averaged. Longer endings keep only the latest."""
+from ..model.cues import as_text
+from .memory import ENDING_LENGTHS, SHORT_LENGTHS, Memory, Probabilities, weighted_sum
 
-CAPACITY = 1 << 17  # endings in a memory
-RANKS = 4  # of the backbone's best tokens that are taken from a row
-KEPT = 6  # tokens in an average
-NEWEST = 0.35  # its part in an average
-FOLLOWED = 0.3  # the part of the token that did follow, beside the backbone's probabilities
+TOP_TOKENS = 4
+"""This many of the backbone's best tokens are remembered from each row of a pass."""
+SETTLED_WEIGHT = 0.3
+"""The weight of the token that did follow, beside the backbone's probabilities."""
 LEARNING_RATE = 0.04
-SUREST = 0.99
+MIN_SOURCE_WEIGHT = 0.01
+MAX_TOTAL_CONFIDENCE = 0.99
 
-Shares = dict[int, float]
-"""Tokens and their parts of 1. Those in a memory are replaced, and never changed."""
-Case = tuple[bool, bool, int, int]
-"""Whether the text is sampled, whether a trained drafter has guessed, and how many of LENGTHS matched in the text, and
-in the memory."""
+Situation = tuple[bool, bool, int, int]
+"""Whether the text is sampled, whether a trained drafter has guessed, and how many of ENDING_LENGTHS matched in the
+text and in the memory. It is a plain tuple because one is made for every node of every draft."""
 
 
-def shares_of(best: Sequence[float], followed: int | None = None) -> Shares:
-    """From a row of `Backend.best`, and the token that was settled after it, if one was."""
+def _probabilities_of(best: Sequence[float], settled_token: int | None = None) -> Probabilities:
+    """Turn a row of `Backend.best` into probabilities, and mix in the token that was settled after it, if any."""
     count = len(best) // 2
-    odds = [math.exp(value - best[1 + count]) for value in best[1 + count :]]
-    scale = (1 if followed is None else 1 - FOLLOWED) / sum(odds)
-    shares = {int(token): own * scale for token, own in zip(best[1:], odds, strict=False)}
-    if followed is not None:
-        shares[followed] = shares.get(followed, 0) + FOLLOWED
-    return shares
-
-
-def _blend(sources: Sequence[Shares], weights: Sequence[float]) -> Shares:
-    blend: Shares = {}
-    for source, weight in zip(sources, weights, strict=True):
-        for token, share in source.items():
-            blend[token] = blend.get(token, 0) + weight * share
-    return blend
-
-
-def _average(old: Shares, new: Shares) -> Shares:
-    shares = _blend((old, new), (1 - NEWEST, NEWEST))
-    while len(shares) > KEPT:
-        del shares[min(shares, key=shares.__getitem__)]
-    return shares
+    top_logit = best[1 + count]
+    odds = [math.exp(logit - top_logit) for logit in best[1 + count :]]
+    scale = (1 if settled_token is None else 1 - SETTLED_WEIGHT) / sum(odds)
+    probabilities = {int(token): token_odds * scale for token, token_odds in zip(best[1:], odds, strict=False)}
+    if settled_token is not None:
+        probabilities[settled_token] = probabilities.get(settled_token, 0) + SETTLED_WEIGHT
+    return probabilities
 
 
 @cache
-def _prior(case: Case) -> tuple[float, ...]:
-    """The longer match counts for more, and a trained drafter for most."""
-    trained, copied, recalled = case[1], case[2] ** 2, case[3] ** 2
-    matches = 0.85 * copied / (copied + 3 * recalled + 1), 0.7 * recalled / (max(copied, recalled) + 1)
-    own = [weight * (0.3 if trained else 1) for weight in (*matches, 0.15, 0.2)]
-    return *own, 0.95 - own[0] - own[1]
-
-
-class Memory:
-    """The backbone's best tokens after the endings that it has met most recently. Threads can share it."""
-
-    def __init__(self) -> None:
-        self._shares: OrderedDict[str, Shares] = OrderedDict()
-        self._trust: dict[Case, tuple[float, ...]] = {}
-        self._lock = threading.Lock()
-
-    def __len__(self) -> int:
-        return len(self._shares)
-
-    def note(self, text: str, shares: Shares, lengths: Sequence[int] = LENGTHS) -> None:
-        known = self._shares
-        with self._lock:
-            for length in lengths:
-                old = known.pop(ending := text[-length:], None)
-                known[ending] = _average(old, shares) if old and length in SHORT else shares
-            while len(known) > CAPACITY:
-                known.popitem(last=False)
-
-    def recall(self, text: str) -> list[Shares]:
-        """For each of LENGTHS, up to the first that is unknown."""
-        found = []
-        with self._lock:
-            for length in LENGTHS:
-                if (shares := self._shares.get(text[-length:])) is None:
-                    break
-                found.append(shares)
-        return found
-
-    def trust(self, case: Case) -> tuple[float, ...]:
-        """The weights of a history's sources."""
-        return self._trust.get(case) or _prior(case)
-
-    def correct(self, case: Case, errors: Sequence[float]) -> None:
-        with self._lock:
-            weights = zip(self.trust(case), errors, strict=True)
-            self._trust[case] = tuple(max(weight + LEARNING_RATE * error, 0.01) for weight, error in weights)
+def _initial_weights(situation: Situation) -> tuple[float, ...]:
+    """Weigh the five sources before any fitting: the longer match counts for more, and a trained drafter for most."""
+    _, has_trained_guesses, text_matches, memory_matches = situation
+    text_strength = text_matches**2
+    memory_strength = memory_matches**2
+    scale = 0.3 if has_trained_guesses else 1
+    copy = 0.85 * text_strength / (text_strength + 3 * memory_strength + 1) * scale
+    longest_ending = 0.7 * memory_strength / (max(text_strength, memory_strength) + 1) * scale
+    last_token = 0.15 * scale
+    after_rejected = 0.2 * scale
+    trained = 0.95 - copy - longest_ending
+    return copy, longest_ending, last_token, after_rejected, trained
 
 
 class History:
@@ -115,66 +61,99 @@ class History:
     4. what the backbone ranked first after a rejected guess for the last token, which often fits the right one too;
     5. a trained drafter's confidences.
 
-    The weights are fitted to the settled tokens by least squares, for each `Case`, which makes the sum a probability.
+    The weights are fitted to the settled tokens by least squares, for each situation, so that the sum is a probability.
     """
 
     def __init__(self, memory: Memory, sampled: bool = False) -> None:
-        self.memory, self.sampled = memory, sampled
-        self.ending, self._length = "", 0
-        self._followers: dict[str, int] = {}
-        self._instead: Shares = {}  # the fourth source
-        self.trained: dict[str, Shares] = {}  # the fifth, for each branch of the current draft
+        self.memory = memory
+        self.sampled = sampled
+        self.trained_guesses: dict[str, Probabilities] = {}  # for each branch of the current draft
+        self._ending = ""
+        self._length = 0
+        self._followers: dict[str, int] = {}  # the token that last followed each ending in this text
+        self._after_rejected: Probabilities = {}
 
     def catch_up(self, context: list[int]) -> None:
         """Take in the tokens of `context` that came without the backbone's ranking, such as the prompt's."""
         for token in context[self._length :]:
             self._append(token)
 
+    def guess(self, branch: str) -> Probabilities:
+        """Return the confidences for the token that follows the text and `branch`."""
+        return self._mix(*self._sources(branch))
+
     def learn(self, rows: dict[str, Sequence[float]], settled: list[int]) -> None:
-        """After a check. `rows` has `Backend.best` for each branch of the tree, and under "" for its root."""
-        text, instead = "".join(map(chr, settled)), []
+        """Learn from a verified draft. `rows` has `Backend.best` for each branch, and under "" for the root."""
+        text = as_text(settled)
         # A guide may have forced further tokens, which have no rows.
-        checked = [(text[:length], token) for length, token in enumerate(settled) if text[:length] in rows]
-        for branch, token in checked:
-            self._calibrate(branch, token)
-        for branch, best in rows.items():
-            if not text.startswith(branch):  # a rejected guess's row still tells what follows its last tokens
-                self.memory.note(self.ending + branch, shares := shares_of(best), SHORT)
-                instead += [shares] * (branch[:-1] == text[:-1])
-        for branch, token in checked:
-            self.memory.note(self.ending, shares_of(rows[branch], token))
+        verified = [(text[:length], token) for length, token in enumerate(settled) if text[:length] in rows]
+        for branch, token in verified:
+            self._fit_weights(branch, token)
+        after_rejected = self._remember_rejected(rows, text)
+        for branch, token in verified:
+            self.memory.remember(self._ending, _probabilities_of(rows[branch], token))
             self._append(token)
-        self._instead = _blend(instead, [1 / len(instead) for _ in instead])
-        self._instead.pop(settled[-1], None)
+        self._after_rejected = weighted_sum(after_rejected, [1 / len(after_rejected) for _ in after_rejected])
+        self._after_rejected.pop(settled[-1], None)
 
-    def guess(self, drafted: str) -> Shares:
-        """Confidences for the token after the text and `drafted`."""
-        return self._mix(*self._sources(drafted))
+    def _remember_rejected(self, rows: dict[str, Sequence[float]], settled_text: str) -> list[Probabilities]:
+        """Remember what follows the last tokens of each rejected branch, which its row tells all the same.
 
-    def _calibrate(self, drafted: str, token: int) -> None:
-        case, sources = self._sources(drafted)
-        expected = self._mix(case, sources)
-        errors = [one.get(token, 0) - sum(share * expected[other] for other, share in one.items()) for one in sources]
-        self.memory.correct(case, errors)
+        Returns the rows of the branches that went wrong only at the last settled token.
+        """
+        near_misses = []
+        for branch, best in rows.items():
+            if not settled_text.startswith(branch):
+                probabilities = _probabilities_of(best)
+                self.memory.remember(self._ending + branch, probabilities, SHORT_LENGTHS)
+                if branch[:-1] == settled_text[:-1]:
+                    near_misses.append(probabilities)
+        return near_misses
+
+    def _fit_weights(self, branch: str, settled_token: int) -> None:
+        """Take one gradient step on the squared error of the guess after `branch`."""
+        situation, sources = self._sources(branch)
+        confidences = self._mix(situation, sources)
+        weights = []
+        for source, weight in zip(sources, self._weights(situation), strict=True):
+            expected = sum(probability * confidences[token] for token, probability in source.items())
+            error = source.get(settled_token, 0) - expected
+            weights.append(max(weight + LEARNING_RATE * error, MIN_SOURCE_WEIGHT))
+        # If two threads do this at once, one small step is lost, which does no harm.
+        self.memory.source_weights[situation] = tuple(weights)
 
     def _append(self, token: int) -> None:
-        for length in LENGTHS:
-            self._followers[self.ending[-length:]] = token
-        self.ending, self._length = self.ending[1 - LENGTHS[-1] :] + chr(token), self._length + 1
-        self._instead, self.trained = {}, {}
+        for length in ENDING_LENGTHS:
+            self._followers[self._ending[-length:]] = token
+        self._ending = self._ending[1 - ENDING_LENGTHS[-1] :] + chr(token)
+        self._length += 1
+        self._after_rejected = {}
+        self.trained_guesses = {}
 
-    def _sources(self, drafted: str) -> tuple[Case, tuple[Shares, ...]]:
-        text, copied, copy = self.ending + drafted, 0, {}
-        for length in LENGTHS:
-            if (token := self._followers.get(text[-length:])) is None:
+    def _sources(self, branch: str) -> tuple[Situation, tuple[Probabilities, ...]]:
+        text = self._ending + branch
+        text_matches = 0
+        copy = {}
+        for length in ENDING_LENGTHS:
+            follower = self._followers.get(text[-length:])
+            if follower is None:
                 break
-            copied, copy = copied + 1, {token: 1.0}
-        found, trained = self.memory.recall(text), self.trained.get(drafted, {})
-        recalled = found[-1] if found else {}, found[0] if len(found) > 1 else {}
-        sources = copy, *recalled, {} if drafted else self._instead, trained
-        return (self.sampled, bool(trained), copied, len(found)), sources
+            text_matches += 1
+            copy = {follower: 1.0}
+        recalled = self.memory.recall(text)
+        longest_ending = recalled[-1] if recalled else {}
+        last_token = recalled[0] if len(recalled) > 1 else {}
+        after_rejected = {} if branch else self._after_rejected
+        trained = self.trained_guesses.get(branch, {})
+        situation = self.sampled, bool(trained), text_matches, len(recalled)
+        return situation, (copy, longest_ending, last_token, after_rejected, trained)
 
-    def _mix(self, case: Case, sources: tuple[Shares, ...]) -> Shares:
-        mixed = _blend(sources, self.memory.trust(case))
-        total = sum(mixed.values())
-        return mixed if total <= SUREST else {token: share * SUREST / total for token, share in mixed.items()}
+    def _weights(self, situation: Situation) -> tuple[float, ...]:
+        return self.memory.source_weights.get(situation) or _initial_weights(situation)
+
+    def _mix(self, situation: Situation, sources: tuple[Probabilities, ...]) -> Probabilities:
+        confidences = weighted_sum(sources, self._weights(situation))
+        total = sum(confidences.values())
+        if total <= MAX_TOTAL_CONFIDENCE:
+            return confidences
+        return {token: confidence * MAX_TOTAL_CONFIDENCE / total for token, confidence in confidences.items()}

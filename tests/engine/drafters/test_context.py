@@ -4,16 +4,18 @@ import json
 import math
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
+from weakref import WeakSet
 
 import pytest
 import torch
 from diffusion_lfm.engine import runtime
 from diffusion_lfm.engine.backends.base import PassCosts
 from diffusion_lfm.engine.backends.torch_backend import TorchBackend
-from diffusion_lfm.engine.drafters import history
+from diffusion_lfm.engine.drafters import memory
 from diffusion_lfm.engine.drafters.context import ContextDrafter
 from diffusion_lfm.engine.drafters.draft import Draft, Node
-from diffusion_lfm.engine.drafters.history import History, Memory
+from diffusion_lfm.engine.drafters.history import History
+from diffusion_lfm.engine.drafters.memory import Memory, SharedMemory
 from diffusion_lfm.engine.drafters.pacing import Pacer
 from helpers import (
     CONFORMANCE,
@@ -139,12 +141,45 @@ def test_drafts_that_are_shown_never_quote_other_requests(plain):
 
 
 def test_threads_share_a_bounded_memory(plain, monkeypatch):
-    monkeypatch.setattr(history, "CAPACITY", 50)
+    monkeypatch.setattr(memory, "MAX_ENDINGS", 50)
     prompts = [[token, 7, token] for token in range(10, 16)]
     with ThreadPoolExecutor(3) as pool:
         answers = list(pool.map(lambda prompt: new_tokens(plain, prompt), prompts))
     assert answers == [backbone_tokens(plain, prompt) for prompt in prompts]
     assert len(plain.engine().drafter.memory) == 50 * plain.engine().backend.invariant
+
+
+def guesses_while_reading(past, text):
+    guesses = []
+    for token in text:
+        guesses.append(past.guess(""))
+        past.learn({"": [0.0, token, token + 1, 0.0, -0.5]}, [token])
+    return guesses
+
+
+@pytest.mark.cpu
+@given(requests=st.lists(st.tuples(st.sampled_from([None, "a", ("a", "b")]), st.binary(min_size=8)), min_size=4))
+def test_a_scope_guesses_as_if_no_other_existed(loaded, requests):
+    """The tokens are the characters of the scopes' prefixes, so that keys would collide if they could."""
+    backend = loaded.engine().backend
+    shared, alone = ContextDrafter(backend), {scope: ContextDrafter(backend) for scope, _ in requests}
+    for scope, data in requests:
+        text = [ord("012:"[byte % 4]) for byte in data]
+        expected = guesses_while_reading(alone[scope].history(False, False), text)
+        assert guesses_while_reading(shared.history(False, False, scope), text) == expected
+
+
+def test_any_number_of_scopes_stays_within_one_bound(monkeypatch):
+    monkeypatch.setattr(memory, "MAX_ENDINGS", 50)
+    monkeypatch.setattr(memory, "MAX_SCOPES", 4)
+    shared, alive = SharedMemory(), WeakSet()
+    for scope in range(40):
+        alive.add(shared.of(scope))
+        assert not shared.of(scope).recall("abc")
+        shared.of(scope).remember("abc", {scope: 1.0})
+        shared.of("regular").remember("xyz", {7: 1.0})
+        assert shared.of(scope).recall("abc")[-1] == {scope: 1.0} and len(shared) <= 50
+    assert len(alive) == 3 and shared.of("regular").recall("xyz")
 
 
 @pytest.mark.parametrize("noise", [0.05, 0.9])
@@ -161,9 +196,10 @@ def test_confidences_become_probabilities(noise):
 
 
 def test_logits_that_are_not_finite_teach_nothing():
-    draft = Draft(None, [1, 2], 4, history=History(Memory()))
+    shared = SharedMemory()
+    draft = Draft(None, [1, 2], 4, history=History(shared.of(None)))
     draft.learn([3], [[math.nan, 3, math.nan]])
-    assert not len(draft.history.memory)
+    assert not len(shared)
 
 
 @given(text=st.lists(st.integers(3, 7), min_size=8, max_size=40), limit=st.integers(1, 4), spare=st.integers(1, 6))
