@@ -15,6 +15,7 @@ class AttentionShape:
     kv_heads: int
     head_dim: int
     window: int | None
+    rotary: bool = True  # False where the layer applies no rotary embedding to its queries and keys
 
 
 def child(module: Any, *names: str) -> Any:

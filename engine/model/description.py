@@ -46,7 +46,10 @@ class Attention:
     out: Projection
     gate: Projection | None = None  # a sigmoid for each head's output
     head_norm: Norm | None = None  # [heads + kv_heads, head_dim], over queries and keys
-    rotary: bool = True  # False where the layer applies no rotary embedding to its queries and keys
+
+    @property
+    def rotary(self) -> bool:
+        return self.shape.rotary
 
 
 @dataclass(frozen=True)
