@@ -20,6 +20,17 @@ class Format(IntEnum):
     F32, F16, BF16, BF12, Q8_0, Q4_0, INT4 = range(7)
 
 
+class MixerKind(IntEnum):
+    NONE = 0
+    ATTENTION = 1
+    CONVOLUTION = 2
+
+
+class FeedForwardKind(IntEnum):
+    DENSE = 0
+    EXPERTS = 1
+
+
 def _struct(name: str, *groups: tuple[Any, str]) -> Any:
     fields = [(field, kind) for kind, names in groups for field in names.split()]
     return type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
@@ -33,11 +44,12 @@ Projection = _struct(
     (Real, "eps"),
 )
 Norm = _struct("Norm", (Address, "weight"), (Real, "eps"))
-Attention = _struct("Attention", (Size, "heads kv_heads dim window store angles"), (Norm, "norm"))
+Attention = _struct("Attention", (Size, "heads kv_heads dim window rotary store angles"), (Norm, "norm"))
 Convolution = _struct("Convolution", (Address, "kernel bias"), (Size, "size"))
 Routing = _struct("Routing", (Address, "bias"), (Size, "chosen normalised"), (Real, "scale"))
 Layer = _struct(
     "Layer",
+    (Size, "mixer feed_forward"),
     (Projection, "into gate out router up down"),
     (Attention, "attention"),
     (Convolution, "convolution"),

@@ -93,17 +93,21 @@ class Builder:
         found.out = self.projection(mixer.out, heads * dim, hidden)
         places = shapes.index(shape), rotary_kinds(shapes).index(shape.kind)
         norm = self.norm(mixer.head_norm, heads + kv_heads, dim)
-        found.attention = abi.Attention(heads, kv_heads, dim, shape.window or 0, *places, norm)
+        found.mixer = abi.MixerKind.ATTENTION
+        found.attention = abi.Attention(heads, kv_heads, dim, shape.window or 0, mixer.rotary, *places, norm)
 
     def _convolution(self, mixer: Convolution, hidden: int, found: Any) -> None:
         found.into = self.projection(mixer.into, hidden, 3 * hidden)
         found.out = self.projection(mixer.out, hidden, hidden)
         size = len(mixer.kernel)
+        found.mixer = abi.MixerKind.CONVOLUTION
         found.convolution = abi.Convolution(self.own(mixer.kernel, size, hidden), self.own(mixer.bias, hidden), size)
 
     def _feed_forward(self, block: FeedForward | Experts, hidden: int, found: Any) -> None:
         count = 1
+        found.feed_forward = abi.FeedForwardKind.DENSE
         if isinstance(block, Experts):
+            found.feed_forward = abi.FeedForwardKind.EXPERTS
             found.router = self.projection(Projection((block.router,), norm=block.norm), hidden)
             count = found.router.outputs
             expect("the number of chosen experts", block.chosen, min(max(block.chosen, 1), count))

@@ -57,14 +57,14 @@ static void place(const void *argument, int64_t index, int thread) {
     const Pass *pass = argument;
     const Attention *a = &pass->layer->attention;
     const Row row = pass->rows[index];
-    const Angles *angles = pass->batch->angles + a->angles;
-    const float *turn = angles->table + (angles->by_row ? index : row.position) * 2 * angles->pairs;
+    const Angles *angles = a->rotary ? pass->batch->angles + a->angles : NULL;
+    const float *turn = a->rotary ? angles->table + (angles->by_row ? index : row.position) * 2 * angles->pairs : NULL;
     const int64_t dim = a->dim, at = pass->batch->segments[row.segment].cells[row.key] * dim;
     for (int64_t head = 0; head < a->heads + 2 * a->kv_heads; head++) {
         float *x = pass->wide + index * pass->layer->into.outputs + head * dim;
         if (head < a->heads + a->kv_heads) {
             if (a->norm.weight) normalise(x, dim, a->norm.weight + head * dim, a->norm.eps, x);
-            rotate(x, x + angles->pairs, turn, angles->pairs);
+            if (a->rotary) rotate(x, x + angles->pairs, turn, angles->pairs);
         }
         if (head < a->heads) continue;
         if (pass->batch->half) keep_halves((uint16_t *)head_in_store(pass, head - a->heads) + at, x, dim);

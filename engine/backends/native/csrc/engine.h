@@ -49,6 +49,7 @@ typedef struct {
 
 typedef struct {
     int64_t heads, kv_heads, dim, window; /* a window of 0 has no limit */
+    int64_t rotary;                       /* if 0, queries and keys get no rotary embedding, and `angles` is not read */
     int64_t store, angles;                /* its places in `Batch.stores` and `Batch.angles` */
     Norm norm;                            /* [heads + kv_heads][dim] */
 } Attention;
@@ -64,9 +65,11 @@ typedef struct {
     double scale;
 } Routing;
 
-/* The mixer is attention if that has heads, or else a convolution if that has a size. A router makes `up` and `down`
- * experts. */
+typedef enum { MIXER_NONE, MIXER_ATTENTION, MIXER_CONVOLUTION } MixerKind;
+typedef enum { FEED_FORWARD_DENSE, FEED_FORWARD_EXPERTS } FeedForwardKind;
+
 typedef struct {
+    int64_t mixer, feed_forward; /* a MixerKind and a FeedForwardKind */
     Projection into, gate, out, router, up, down;
     Attention attention;
     Convolution convolution;

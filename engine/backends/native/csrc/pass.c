@@ -48,7 +48,7 @@ static int64_t check_positions(const Pass *pass) {
     int64_t positions = 0;
     for (int64_t r = 0; r < pass->count; r++) positions = most(positions, pass->rows[r].position + 1);
     for (const Layer *layer = pass->stack->layers; layer < pass->stack->layers + pass->stack->depth; layer++) {
-        if (!layer->attention.heads) continue;
+        if (layer->mixer != MIXER_ATTENTION || !layer->attention.rotary) continue;
         const Angles *angles = pass->batch->angles + layer->attention.angles;
         if (angles->length < (angles->by_row ? pass->count : positions) || 2 * angles->pairs > layer->attention.dim)
             return BAD_POSITION;
@@ -146,12 +146,12 @@ void run_layers(Pass *pass, float *x, float *taps, int64_t stride) {
             for (int64_t row = 0; row < count; row++) copy(taps + row * stride, x + row * hidden, hidden);
             taps += hidden;
         }
-        if (layer->into.count) {
-            layer->attention.heads ? attend(pass) : convolve(pass);
+        if (layer->mixer != MIXER_NONE) {
+            layer->mixer == MIXER_ATTENTION ? attend(pass) : convolve(pass);
             if (depth == pass->stack->depth - 1 && !pass->batch->probe) drop_silent(pass);
             close_block(pass, 0, &layer->out, pass->mixed, &layer->after_mixer);
         }
-        if (layer->router.count) {
+        if (layer->feed_forward == FEED_FORWARD_EXPERTS) {
             mix_experts(pass);
             join_output(pass, 1, &layer->after_feed_forward);
         } else {

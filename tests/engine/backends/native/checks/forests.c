@@ -152,6 +152,8 @@ static const Design designs[] = {
     {"aca", Q4_0, .hidden = 35, .heads = 2, .kv_heads = 1, .dim = 8, .pairs = 4, .kernel = 3, .extras = 1},
     {"aac", INT4, .hidden = 40, .heads = 2, .kv_heads = 2, .dim = 18, .pairs = 9, .kernel = 3, .experts = 4,
      .chosen = 4, .half = 1},
+    {"ana", F32, .hidden = 19, .heads = 4, .kv_heads = 2, .dim = 8, .pairs = 4},
+    {"nan", BF16, .hidden = 23, .heads = 2, .kv_heads = 1, .dim = 10, .pairs = 5, .by_row = 1, .extras = 1},
 };
 
 void check_forests(void) {
@@ -220,4 +222,6 @@ void check_faults(void) {
     FAULT(BAD_SEGMENT, segments[1].canvas = 3);
     FAULT(BAD_SEGMENT, segments[0].silent = -1);
     FAULT(BAD_SEGMENT, segments[1].silent = 2);
+    m = random_model((Design){"nnn", F32, .hidden = 8, .heads = 2, .kv_heads = 1, .dim = 4, .pairs = 2});
+    FAULT(DONE, batch.angles = NULL); /* layers with no rotary embedding need no angles */
 }

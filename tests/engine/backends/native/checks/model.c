@@ -22,18 +22,22 @@ Model *random_model(Design design) {
             w->into = matrix(d, hidden, 3 * hidden, 1, 0, 1), w->out = matrix(d, hidden, hidden, 0, 0, 1);
             layer->convolution = (Convolution){.kernel = floats(d->kernel * hidden, 0, 0.3), .size = d->kernel};
             layer->convolution.bias = d->extras ? floats(hidden, 0, 0.3) : NULL;
+            layer->mixer = MIXER_CONVOLUTION;
             m->convolutions++;
         } else {
             w->into = matrix(d, hidden, (d->heads + 2 * d->kv_heads) * d->dim, 1, 0, 1);
             w->out = matrix(d, d->heads * d->dim, hidden, 0, 0, 1);
             if (d->extras) w->gate = matrix(d, hidden, d->heads, 1, 0, 1);
             layer->attention = (Attention){.heads = d->heads, .kv_heads = d->kv_heads, .dim = d->dim, .store = i};
+            layer->mixer = MIXER_ATTENTION;
+            layer->attention.rotary = d->mixers[i] != 'n';
             layer->attention.window = d->mixers[i] == 'w' ? d->window : 0;
             layer->attention.norm = extra_norm(d, (d->heads + d->kv_heads) * d->dim);
             m->stores[i] = reserve(2 * d->kv_heads * CELLS * d->dim * (d->half ? 2 : 4));
         }
         const int64_t count = i && d->experts ? d->experts : 1;
         if (count > 1) {
+            layer->feed_forward = FEED_FORWARD_EXPERTS;
             w->router = matrix(d, hidden, count, 1, 0, 1);
             layer->routing = (Routing){.chosen = d->chosen, .normalised = i % 2, .scale = 0.7};
             layer->routing.bias = d->extras ? floats(count, 0, 0.2) : NULL;
@@ -55,7 +59,7 @@ Model *random_model(Design design) {
 
 /* Norm and rotate, and round the keys and values as the cache does. */
 static void turn_heads(const Model *m, const Attention *a, int64_t position, double *heads) {
-    const int64_t pairs = m->angles.pairs;
+    const int64_t pairs = a->rotary ? m->angles.pairs : 0;
     const float *cosines = m->angles.table + position * 2 * pairs, *sines = cosines + pairs;
     EACH (head, a->heads + a->kv_heads) {
         double *x = heads + head * a->dim;

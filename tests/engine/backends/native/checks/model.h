@@ -6,7 +6,7 @@
 enum { DEPTH = 3, VOCABULARY = 53, POSITIONS = 160, CELLS = 400 };
 
 typedef struct {
-    const char *mixers; /* a letter for each layer: attention, attention with the window, or convolution */
+    const char *mixers; /* a letter for each layer: (a)ttention, with the (w)indow or (n)o rotary, (c)onvolution */
     Format format;
     int64_t hidden, heads, kv_heads, dim, pairs, window, kernel, experts, chosen;
     int half, by_row, extras; /* the extras are biases, gates, and norms of heads and of the blocks' outputs */

@@ -21,6 +21,7 @@ static void check_narrowing(void) {
     float *bias = floats(3 * HEADS * DIM, 0, 0);
     uint16_t expected[HEADS * DIM], *store = NEW(uint16_t, 2 * HEADS * DIM);
     const Layer layer = {
+        .mixer = MIXER_ATTENTION,
         .into = random_matrix((Projection){.inputs = 1, .outputs = 3 * HEADS * DIM, .bias = bias}).p,
         .out = random_matrix((Projection){.inputs = HEADS * DIM, .outputs = 1}).p,
         .up = random_matrix((Projection){.inputs = 1, .outputs = 1}).p,
