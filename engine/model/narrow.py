@@ -1,4 +1,7 @@
-"""Matrices that stay in 16 bits in an fp32 model. Each `weight` is a buffer, since parameters tell a model's dtype."""
+"""Modules whose matrix stays in 16 bits inside an fp32 model.
+
+Each `weight` is a buffer, because transformers reads a model's dtype from its parameters.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -7,6 +10,8 @@ from .quantized import PIECE
 
 
 class NarrowLinear(nn.Module):
+    """Stands in for `nn.Linear`, and widens its matrix a piece at a time."""
+
     weight: Tensor
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
@@ -22,8 +27,10 @@ class NarrowLinear(nn.Module):
 
 
 class NarrowEmbedding(nn.Module):
+    """Stands in for `nn.Embedding`, and widens only the rows that are looked up."""
+
     weight: Tensor
-    blank: Tensor  # follows the model's dtype and device
+    blank: Tensor  # An empty tensor that follows the model's dtype and device, and gives them to the output.
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__()

@@ -1,6 +1,6 @@
-"""How a quantised backbone is held, and what it computes: the reference that the native engine is tested against.
+"""The modules of a quantised backbone. What they compute is the reference that the native engine is tested against.
 
-The tensors are usually views of a mapped file, so nothing here reads them before a product asks for their values.
+Their tensors are usually views of a mapped file, so nothing here reads them before a product asks for their values.
 """
 
 from collections.abc import Callable
@@ -10,73 +10,76 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-GROUP = 32
-"""Inputs in a block."""
-BLOCK_BYTES = {"q8_0": 2 + GROUP, "q4_0": 2 + GROUP // 2, "int4": 2 + GROUP // 2}
+from .weight_formats import FORMATS, GROUP, WeightFormat
+
+BLOCK_BYTES = {name: format.block_bytes for name, format in FORMATS.items() if format.quantized}
 PIECE = 1 << 20
-"""Weights that are in fp32 at a time."""
-
-
-def decode(kind: str, data: Tensor) -> Tensor:
-    """[..., groups, bytes] -> [..., groups * 32] in fp32. A block is a 16-bit header, and then its codes."""
-    header, codes = data[..., :2].contiguous(), data[..., 2:]
-    if kind == "q8_0":
-        return (codes.view(torch.int8) * header.view(torch.float16).float()).flatten(-2)
-    nibbles = torch.cat([codes & 15, codes >> 4], dim=-1).float()  # byte i holds inputs i and i + 16
-    if kind == "q4_0":
-        return ((nibbles - 8) * header.view(torch.float16).float()).flatten(-2)
-    bits = header.view(torch.uint16).int()  # five bits of exponent, five of mantissa, and the zero in quarters
-    scale = (((bits >> 6) << 18) + (103 << 23)).view(torch.float32)
-    return ((nibbles - (bits & 63) / 4) * scale).flatten(-2)
+"""The most weights that a product widens to fp32 at a time."""
 
 
 def round_inputs(x: Tensor) -> Tensor:
-    """[..., inputs], with each block rounded to 8 bits."""
-    blocks = F.pad(x, (0, -x.shape[-1] % GROUP)).unflatten(-1, (-1, GROUP))
-    scale = blocks.abs().amax(dim=-1, keepdim=True) / 127
-    return ((blocks / scale.masked_fill(scale == 0, 1)).round() * scale).flatten(-2)[..., : x.shape[-1]]
+    """Round each group of [..., inputs] to 8 bits, as the native engine does before it multiplies integers."""
+    inputs = x.shape[-1]
+    groups = F.pad(x, (0, -inputs % GROUP)).unflatten(-1, (-1, GROUP))
+    scale = groups.abs().amax(dim=-1, keepdim=True) / 127
+    codes = (groups / scale.masked_fill(scale == 0, 1)).round()
+    return (codes * scale).flatten(-2)[..., :inputs]
 
 
 class Blocks(nn.Module):
-    """A matrix [..., outputs, inputs] in blocks of 32 inputs, of which the last may be padded.
+    """A matrix [outputs, inputs], or one for each expert, in the quantised format that `kind` names."""
 
-    "q8_0" and "q4_0" are GGUF's blocks. "int4" has Q4_0's nibbles, and a header with a scale and a zero.
-    """
-
-    data: Tensor  # uint8 [..., outputs, groups, bytes]
-    gain: Tensor | None  # fp32 [inputs]: multiplies the input before it is rounded
-    order: Tensor | None  # int64 [outputs]: output i is the stored row order[i]
+    data: Tensor  # The blocks, as uint8 [..., outputs, blocks, block_bytes].
+    gain: Tensor | None  # An fp32 factor for each input, applied before the inputs are rounded.
+    order: Tensor | None  # Output i comes from the stored row order[i].
 
     def __init__(
         self, kind: str, data: Tensor, inputs: int, gain: Tensor | None = None, order: Tensor | None = None
     ) -> None:
         super().__init__()
-        row = (-(-inputs // GROUP), BLOCK_BYTES[kind])
+        row = FORMATS[kind].row_shape(inputs)
         if data.dtype != torch.uint8 or data.ndim < 3 or data.shape[-2:] != row or not data.is_contiguous():
             raise ValueError(f"{inputs} inputs in {kind} need contiguous bytes in rows of {row}, not {data.shape}.")
-        self.kind, self.inputs, self.shape = kind, inputs, torch.Size([*data.shape[:-2], inputs])
+        self.kind = kind
+        self.inputs = inputs
+        self.shape = torch.Size([*data.shape[:-2], inputs])
         self.register_buffer("data", data)
         self.register_buffer("gain", gain)
         self.register_buffer("order", order)
 
+    @property
+    def format(self) -> WeightFormat:
+        return FORMATS[self.kind]
+
     def dense(self, rows: Tensor | slice | None = None, expert: int | None = None) -> Tensor:
-        """The values in fp32, without `gain`: of all outputs or of `rows`, and of all experts or of one."""
-        data, rows = self.data if expert is None else self.data[expert], slice(None) if rows is None else rows
-        return decode(self.kind, data[..., rows if self.order is None else self.order[rows], :, :])[..., : self.inputs]
+        """Decode the stored values to fp32, without `gain`. `rows` and `expert` choose a part of them."""
+        data = self.data if expert is None else self.data[expert]
+        if rows is None:
+            rows = slice(None)
+        if self.order is not None:
+            rows = self.order[rows]
+        decode = self.format.decode
+        assert decode is not None
+        return decode(data[..., rows, :, :]).flatten(-2)[..., : self.inputs]
 
     def weights(self, rows: Tensor | slice | None = None) -> Tensor:
-        """The rows of the matrix that this one stands for: `gain` is folded in."""
-        return self.dense(rows) if self.gain is None else self.dense(rows) * self.gain
+        """Decode rows of the matrix that this one stands for, which has `gain` multiplied in."""
+        values = self.dense(rows)
+        return values if self.gain is None else values * self.gain
 
     def forward(self, x: Tensor, expert: int | None = None) -> Tensor:
-        """[..., inputs] -> [..., outputs], computed in fp32."""
-        rounded = round_inputs(x.float() if self.gain is None else x.float() * self.gain)
+        """Multiply [..., inputs] to [..., outputs], computing in fp32."""
+        scaled = x.float() if self.gain is None else x.float() * self.gain
+        rounded = round_inputs(scaled)
         step = max(PIECE // self.inputs, 1)
-        pieces = [rounded @ self.dense(slice(i, i + step), expert).mT for i in range(0, self.shape[-2], step)]
-        return torch.cat(pieces, dim=-1).to(x.dtype)
+        products = []
+        for first in range(0, self.shape[-2], step):
+            products.append(rounded @ self.dense(slice(first, first + step), expert).mT)
+        return torch.cat(products, dim=-1).to(x.dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        return super()._apply(lambda tensor: tensor.to(fn(tensor[:0]).device), recurse)  # moved, and never cast
+        """Follow `to()` to another device, but never to another dtype."""
+        return super()._apply(lambda tensor: tensor.to(fn(tensor[:0]).device), recurse)
 
     def extra_repr(self) -> str:
         return f"{self.kind}, {list(self.shape)}"
@@ -87,23 +90,28 @@ def is_quantized(model: nn.Module) -> bool:
 
 
 class QuantizedLinear(nn.Module):
+    """Stands in for `nn.Linear`."""
+
     def __init__(self, blocks: Blocks, bias: Tensor | None = None) -> None:
         super().__init__()
-        self.blocks, (self.out_features, self.in_features) = blocks, blocks.shape
+        self.blocks = blocks
+        self.out_features, self.in_features = blocks.shape
         self.bias = None if bias is None else nn.Parameter(bias.detach(), requires_grad=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.blocks(x) if self.bias is None else self.blocks(x) + self.bias
+        product = self.blocks(x)
+        return product if self.bias is None else product + self.bias
 
 
 class QuantizedEmbedding(nn.Module):
-    """A tied head is a `QuantizedLinear` over the same `blocks`."""
+    """Stands in for `nn.Embedding`. A tied head is a `QuantizedLinear` over the same `blocks`."""
 
-    blank: Tensor  # follows the model's dtype and device
+    blank: Tensor  # An empty tensor that follows the model's dtype and device, and gives them to the output.
 
     def __init__(self, blocks: Blocks) -> None:
         super().__init__()
-        self.blocks, (self.num_embeddings, self.embedding_dim) = blocks, blocks.shape
+        self.blocks = blocks
+        self.num_embeddings, self.embedding_dim = blocks.shape
         self.register_buffer("blank", blocks.data.new_empty(0, dtype=torch.float32), persistent=False)
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -111,17 +119,20 @@ class QuantizedEmbedding(nn.Module):
 
 
 class QuantizedExperts(nn.Module):
-    """In place of lfm2_moe's experts. gate, up: [experts, width, hidden], down: [experts, hidden, width]."""
+    """Stands in for a mixture's experts. `gate` and `up` are [experts, width, hidden], and `down` is the reverse."""
 
     def __init__(self, gate: Blocks, up: Blocks, down: Blocks) -> None:
         super().__init__()
-        self.gate, self.up, self.down = gate, up, down
+        self.gate = gate
+        self.up = up
+        self.down = down
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        """x: [rows, hidden]. chosen, weights: [rows, experts for each]."""
+        """Send each row of `x` through its `chosen` experts, and add their outputs with the given `weights`."""
         total = torch.zeros_like(x)
         for expert in chosen.unique().tolist():
-            rows, places = torch.where(chosen == expert)
+            rows, ranks = torch.where(chosen == expert)
             inner = F.silu(self.gate(x[rows], expert)) * self.up(x[rows], expert)
-            total.index_add_(0, rows, (self.down(inner, expert) * weights[rows, places, None]).to(total))
+            weighted = self.down(inner, expert) * weights[rows, ranks, None]
+            total.index_add_(0, rows, weighted.to(total))
         return total
