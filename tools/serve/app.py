@@ -23,8 +23,8 @@ from .exchange import CLIENT_LEFT, Exchange, error_response
 from .limits import Limits
 from .metrics import Metrics
 from .preparation import Preparer
-from .protocol import ChatRequest, CompletionRequest, read_request
-from .responses import ChatWriter, CompletionWriter, Writer
+from .protocols.openai.requests import ChatRequest, CompletionRequest, read_request
+from .protocols.openai.responses import ChatWriter, CompletionWriter, Writer
 from .worker import Worker
 
 PREPARING_THREADS = 4

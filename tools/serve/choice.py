@@ -6,11 +6,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ...engine.decode.sequence import Sequence
+from .calls.syntax import ToolCall
 from .errors import ApiError
 from .guide import ReplyGuide
 from .reader import Reader
 from .spelling import Spelling
-from .syntax import ToolCall
 
 
 class Logprob(NamedTuple):

@@ -15,7 +15,7 @@ from starlette.types import Message, Receive, Scope, Send
 from .choice import Choice
 from .errors import ApiError, internal_error
 from .metrics import Metrics
-from .responses import Writer, usage
+from .protocols.openai.responses import Writer, usage
 from .worker import Job, Worker
 
 logger = logging.getLogger("diffusion_lfm")

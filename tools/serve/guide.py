@@ -13,9 +13,9 @@ from torch import Tensor
 from ...engine.structure.grammar import Grammar
 from ...engine.structure.guides import Guide, SchemaGuide
 from ...engine.structure.schemas import schema_faults
+from .calls.syntax import Schemas, Syntax, ToolCall
 from .errors import ApiError
 from .spelling import END_THINK, THINK, Spelling
-from .syntax import Schemas, Syntax, ToolCall
 
 ALLOWANCE, ALLOWANCE_PER_TOKEN = 2.0, 0.025
 """Seconds of CPU that a grammar may take from the rounds, which all requests share."""

@@ -22,7 +22,7 @@ from .errors import ApiError, blaming
 from .guide import ReplyGuide, Tools
 from .limits import Limits
 from .pictures import read_pictures
-from .protocol import ChatRequest, CompletionRequest, Function, Request, Tool
+from .protocols.openai.requests import ChatRequest, CompletionRequest, Function, Request, Tool
 from .reader import Reader
 from .spelling import THINK, Spelling
 from .template import Template

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...engine.structure.vocabulary import Vocabulary
-from .syntax import JsonSyntax, PythonSyntax
+from .calls.syntax import JsonSyntax, PythonSyntax
 
 THINK, END_THINK = "<think>", "</think>"
 _MARKERS = (THINK, END_THINK, JsonSyntax.opening, JsonSyntax.closing, PythonSyntax.opening, PythonSyntax.closing)

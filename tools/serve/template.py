@@ -5,10 +5,10 @@ import json
 from typing import Any
 
 from ..chat import prompt_ids, user
+from .calls.syntax import JsonSyntax, PythonSyntax, Syntax, ToolCall
 from .errors import ApiError, blaming
-from .protocol import ChatRequest, Message, PastCall
+from .protocols.openai.requests import ChatRequest, Message, PastCall
 from .spelling import END_THINK, THINK, Spelling
-from .syntax import JsonSyntax, PythonSyntax, Syntax, ToolCall
 
 _PROBE = "zq_probe"
 _INSTRUCTIONS = "You can call these functions:\n{tools}\n\nTo call one, answer in this form:\n{example}"

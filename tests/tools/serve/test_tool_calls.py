@@ -5,7 +5,7 @@ import json
 
 import jsonschema
 import pytest
-from diffusion_lfm.tools.serve.syntax import PythonSyntax, ToolCall
+from diffusion_lfm.tools.serve.calls.syntax import PythonSyntax, ToolCall
 from helpers import EOS
 from hypothesis import given
 from hypothesis import strategies as st

@@ -9,8 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ...engine.structure.compiler import standalone
-from ...engine.structure.schemas import compile_schema
+from ....engine.structure.compiler import standalone
+from ....engine.structure.schemas import compile_schema
 
 Schemas = Mapping[str, dict[str, Any]]
 """Each function's name, and the schema of its arguments."""

@@ -6,8 +6,8 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any
 
-from .choice import Choice, Logprob, Piece
-from .protocol import Request
+from ...choice import Choice, Logprob, Piece
+from .requests import Request
 
 Json = dict[str, Any]
 
