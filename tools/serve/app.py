@@ -1,7 +1,6 @@
 """The routes."""
 
 import asyncio
-import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,18 +9,20 @@ from functools import partial
 from typing import Any
 
 import anyio
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ...engine.decode.method import Engine
+from .access import Access
 from .choice import Choice
 from .errors import ApiError
 from .exchange import CLIENT_LEFT, Exchange, error_response
 from .limits import Limits
 from .metrics import Metrics
+from .middleware import access_checks
 from .preparation import Preparer
 from .protocols.openai.requests import ChatRequest, CompletionRequest, read_request
 from .protocols.openai.responses import ChatWriter, CompletionWriter, Writer
@@ -31,8 +32,8 @@ PREPARING_THREADS = 4
 
 
 class Server:
-    def __init__(self, model: Any, engine: Engine, limits: Limits, api_key: str | None) -> None:
-        self.limits, self.api_key, self.created = limits, api_key, int(time.time())
+    def __init__(self, model: Any, engine: Engine, limits: Limits) -> None:
+        self.limits, self.created = limits, int(time.time())
         self.name = str(model.config.base_model_name_or_path)
         self.preparer, self.worker = Preparer(model, limits), Worker(engine, limits)
         self.metrics = Metrics(self.worker)
@@ -48,12 +49,6 @@ class Server:
         self.plain.shutdown()
         self.structured.shutdown()
         self.seeing.shutdown()
-
-    async def authorise(self, http: Request) -> None:
-        scheme, _, key = http.headers.get("authorization", "").encode("latin-1").partition(b" ")
-        if self.api_key and not (scheme.lower() == b"bearer" and secrets.compare_digest(key, self.api_key.encode())):
-            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-            raise ApiError(message, status=401, code="invalid_api_key")
 
     async def chat(self, http: Request) -> Response:
         request = read_request(ChatRequest, await self._body(http))
@@ -84,6 +79,9 @@ class Server:
         if isinstance(error, HTTPException):
             error = ApiError(f"{error.detail}. The endpoints are in docs/serving.md.", status=error.status_code)
         refusal = error if isinstance(error, ApiError) else ApiError("The client left.", status=CLIENT_LEFT)
+        return self.refusal(refusal)
+
+    def refusal(self, refusal: ApiError) -> Response:
         self.metrics.requests.labels(refusal.status).inc()
         return error_response(refusal)
 
@@ -112,12 +110,14 @@ class Server:
         raise ApiError(f"The body took over {self.limits.client_seconds} seconds to arrive.", status=408)
 
 
-def create_app(model: Any, engine: Engine, limits: Limits | None = None, api_key: str | None = None) -> FastAPI:
+def create_app(model: Any, engine: Engine, limits: Limits | None = None, access: Access | str | None = None) -> FastAPI:
     """An ASGI application that answers with `engine`, which is `model.engine()`."""
-    server = Server(model, engine, limits or Limits(), api_key)
-    app = FastAPI(lifespan=server.lifespan, openapi_url=None)
+    server = Server(model, engine, limits or Limits())
+    if not isinstance(access, Access):
+        access = Access((access,) if access else ())
+    app = FastAPI(lifespan=server.lifespan, openapi_url=None, middleware=access_checks(access, server.refusal))
     app.state.server = server
-    api = APIRouter(prefix="/v1", dependencies=[Depends(server.authorise)])
+    api = APIRouter(prefix="/v1")
     api.post("/chat/completions")(server.chat)
     api.post("/completions")(server.completion)
     api.get("/models")(server.models)

@@ -85,7 +85,7 @@ def test_a_client_that_stalls_holds_up_nobody_and_is_dropped(lfm, expected):
     with serve(lfm, client_seconds=1) as served:
         body = LONG | {"stream": True, "n": 4, "logprobs": True, "top_logprobs": 20}  # more than the kernel buffers
         with served.send(body, receive_buffer=1024), socket.create_connection(("127.0.0.1", served.port)) as mute:
-            mute.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: 9\r\n\r\n{")
+            mute.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
             assert text(served) == expected and mute.recv(12) == b"HTTP/1.1 408"
             until(lambda: served.metric("requests_total", status="499") == 1 and not served.server.worker.load)
             assert text(served) == expected
