@@ -88,6 +88,7 @@ class Runtime:
     def __init__(self, feature_layers: Sequence[int] = (), label: str | None = None) -> None:
         self.feature_layers, self.label, self._lock = tuple(feature_layers), label, threading.RLock()
         self._first: Hashable = None  # the weights that the label is for
+        self._reported: set[str] = set()
         self.reset()
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
@@ -154,6 +155,9 @@ class Runtime:
             logger.warning("compile=True has no effect, because the compiled path can't be used: %s.", first.reason)
         elif first.reason == NO_COMPILER:
             _miss_compiler()
+        elif kinds[0] is NativeBackend and first.error is None and first.reason not in self._reported:
+            self._reported.add(first.reason)  # a backend that ran and failed has been reported by the self-test
+            logger.warning("This backbone decodes more slowly, as the native engine can't run it: %s.", first.reason)
         self._engines[True, compiled] = chosen = chosen or model.parts().engine(ReferenceBackend(test.backbone))
         chosen.backend.settle_in(model)
         self.report = SelfTestReport(tuple(checks), time.perf_counter() - started)

@@ -109,7 +109,7 @@ class Ops:
         dtype = self.dtype
         return product
 
-    def placement(self, shape: AttentionShape, rotary: Rotary, head_norm: Norm | None = None) -> Step:
+    def placement(self, shape: AttentionShape, rotary: Rotary | None, head_norm: Norm | None = None) -> Step:
         """Norm and rotate [rows, heads + 2 * kv_heads, head_dim] in place, and store the keys and values.
 
         The step returns the queries.
@@ -117,18 +117,21 @@ class Ops:
         normalise = self.norm(head_norm) if head_norm else None
 
         def place(qkv: Tensor, layout: Layout) -> Tensor:
-            matrices = layout.shared(
-                ("rotation", shape.kind), lambda: rotation(*rotary.of(layout, shape.kind), shape.head_dim).to(qkv)
-            )
-            turning = qkv.narrow(1, 0, shape.heads + shape.kv_heads)
-            turning.copy_(torch.bmm(normalise(turning) if normalise else turning, matrices))
+            queries_and_keys = qkv.narrow(1, 0, shape.heads + shape.kv_heads)
+            x = normalise(queries_and_keys) if normalise else queries_and_keys
+            if rotary:
+                matrices = layout.shared(
+                    ("rotation", shape.kind), lambda: rotation(*rotary.of(layout, shape.kind), shape.head_dim).to(qkv)
+                )
+                x = torch.bmm(x, matrices)
+            queries_and_keys.copy_(x)
             queries, entries = qkv.split_with_sizes((shape.heads, 2 * shape.kv_heads), dim=1)
             layout.pool.write(shape.layer, layout.kv_slots, entries)
             return queries
 
         return place
 
-    def attention(self, shape: AttentionShape, rotary: Rotary, head_norm: Norm | None = None) -> Step:
+    def attention(self, shape: AttentionShape, rotary: Rotary | None, head_norm: Norm | None = None) -> Step:
         """[rows, heads + 2 * kv_heads, head_dim], which is used up -> [rows, heads * head_dim]."""
         place = self.placement(shape, rotary, head_norm)
         return lambda qkv, layout: attend(place(qkv, layout), layout.pool.stores[shape.layer], layout, shape.window)

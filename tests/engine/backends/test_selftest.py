@@ -170,6 +170,21 @@ def test_a_backbone_without_a_description_takes_the_cached_path(kind):
     assert model.self_test(compile=False).path == ("cached" if kind == "gemma" else "tuned")
 
 
+@pytest.mark.cpu
+def test_a_backbone_that_the_native_engine_can_not_run_says_why_once(caplog):
+    def messages():
+        return [record.getMessage() for record in caplog.records if record.name == "diffusion_lfm"]
+
+    run(wrap(tiny_backbone("llama")), max_new_tokens=2)
+    model = wrap(tiny_backbone("gemma", head_dim=8))
+    run(model, max_new_tokens=2, compile=False)
+    assert not messages()
+    for _ in range(2):
+        run(model.to("cpu"), max_new_tokens=2)
+    (message,) = messages()
+    assert "native engine" in message and "'gemma'" in message
+
+
 class Int8Linear(torch.nn.Module):
     def __init__(self, linear):
         super().__init__()
