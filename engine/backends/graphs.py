@@ -57,9 +57,9 @@ class FusedOps(Ops):
         if not self.on_cpu:
             self.swiglu, self.convolve, self.rotate = _fused(swiglu), _fused(convolve), _fused(rotate)
 
-    def placement(self, shape: AttentionShape, rotary: Rotary | None, head_norm: Norm | None = None) -> Step:
-        if rotary is None:
-            return super().placement(shape, None, head_norm)
+    def placement(self, shape: AttentionShape, rotary: Rotary, head_norm: Norm | None = None) -> Step:
+        if not shape.rotary:
+            return super().placement(shape, rotary, head_norm)
         norm, turn = head_norm or Norm(), self.rotate
         weight = self.own(norm.weight)
 

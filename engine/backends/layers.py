@@ -17,8 +17,7 @@ Probe = Callable[[str, Tensor], Tensor]
 
 class _Attention:
     def __init__(self, attention: Attention, rotary: Rotary, ops: Ops) -> None:
-        self.shape = attention.shape
-        self.attend = ops.attention(attention.shape, rotary if attention.rotary else None, attention.head_norm)
+        self.shape, self.attend = attention.shape, ops.attention(attention.shape, rotary, attention.head_norm)
         self.qkv, self.out = ops.projection(attention.qkv), ops.projection(attention.out)
         self.gate = ops.projection(attention.gate) if attention.gate else None
 

@@ -109,7 +109,7 @@ class Ops:
         dtype = self.dtype
         return product
 
-    def placement(self, shape: AttentionShape, rotary: Rotary | None, head_norm: Norm | None = None) -> Step:
+    def placement(self, shape: AttentionShape, rotary: Rotary, head_norm: Norm | None = None) -> Step:
         """Norm and rotate [rows, heads + 2 * kv_heads, head_dim] in place, and store the keys and values.
 
         The step returns the queries.
@@ -119,7 +119,7 @@ class Ops:
         def place(qkv: Tensor, layout: Layout) -> Tensor:
             queries_and_keys = qkv.narrow(1, 0, shape.heads + shape.kv_heads)
             x = normalise(queries_and_keys) if normalise else queries_and_keys
-            if rotary:
+            if shape.rotary:
                 matrices = layout.shared(
                     ("rotation", shape.kind), lambda: rotation(*rotary.of(layout, shape.kind), shape.head_dim).to(qkv)
                 )
@@ -131,7 +131,7 @@ class Ops:
 
         return place
 
-    def attention(self, shape: AttentionShape, rotary: Rotary | None, head_norm: Norm | None = None) -> Step:
+    def attention(self, shape: AttentionShape, rotary: Rotary, head_norm: Norm | None = None) -> Step:
         """[rows, heads + 2 * kv_heads, head_dim], which is used up -> [rows, heads * head_dim]."""
         place = self.placement(shape, rotary, head_norm)
         return lambda qkv, layout: attend(place(qkv, layout), layout.pool.stores[shape.layer], layout, shape.window)

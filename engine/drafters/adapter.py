@@ -38,10 +38,7 @@ class AdapterDrafter(Drafter):
     def _build(self, denoiser: Denoiser) -> None:
         backbone, ops = self.backend.backbone, self.backend.ops.unlimited()
         self.network = Network(denoiser, backbone, ops.dtype, ops.projection, ops.norm(Norm()))
-        self._attention = {
-            shape: ops.attention(shape, backbone.rotary if denoiser.shape.rotates(shape.layer) else None)
-            for shape, *_ in self.network.layers
-        }
+        self._attention = {shape: ops.attention(shape, backbone.rotary) for shape, *_ in self.network.layers}
         self._feature_layers = upload(
             [*map(backbone.feature_layers.index, denoiser.shape.taps), len(backbone.feature_layers)], backbone.device
         )

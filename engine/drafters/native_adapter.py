@@ -49,12 +49,7 @@ class NativeNetwork(DraftVocabulary):
         )
         layers: list[Any] = list(denoiser.layers)
         body = [
-            Layer(
-                Attention(
-                    one.shape, _described(one.qkv), _described(one.out), rotary=denoiser.shape.rotates(one.shape.layer)
-                ),
-                _block(one.feed_forward),
-            )
+            Layer(Attention(one.shape, _described(one.qkv), _described(one.out)), _block(one.feed_forward))
             for one in layers
         ]
         token, cue = (_bridged(matrix, denoiser.bridge) for matrix in (denoiser.token, denoiser.cue))

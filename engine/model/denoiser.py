@@ -5,7 +5,7 @@ state and its cue into logits over a draft vocabulary. `Denoiser` holds the weig
 """
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -42,11 +42,6 @@ class DenoiserShape:
     max_block_size: int  # the longest canvas that it was trained on
     shift_logits: bool  # slot i is read from row i - 1
     hidden_size: int | None = None  # its own, if it is narrower than the backbone
-    unrotated_layers: list[int] | None = None  # those of `layers` whose keys have no rotary embedding
-
-    def rotates(self, layer: Hashable) -> bool:
-        """Whether the denoiser's queries and keys get the rotary embedding where it reads this backbone layer."""
-        return layer not in (self.unrotated_layers or ())
 
     def facts(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}
