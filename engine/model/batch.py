@@ -179,3 +179,7 @@ class ForwardOutput:
         segment, offset = self.batch.segments[index], self.batch.offsets[index]
         own = self.states[offset + max(first, 0) : offset + len(segment.tokens), -1]
         return torch.cat([segment.cache.last[-1:], own]) if first == ROOT else own
+
+    def commit(self, paths: Sequence[Sequence[int]]) -> None:
+        """Append to each segment's cache the tokens on its path, which starts at a root. The rest leave no trace."""
+        self.batch.pool.commit(self, paths)

@@ -79,6 +79,7 @@ class KVPool:
     def __init__(self, blank: Tensor, capacity: int = 1) -> None:
         self.blank, self.kernel, self.capacity = blank, blank.shape[1] + 1, capacity
         self.stores: dict[Hashable, Tensor] = {}  # layer -> [key heads + value heads, cells, head_dim]
+        self.generation = 0  # goes up whenever the stores move
         self.lock, self.tracing = threading.RLock(), False
         self._caches: WeakSet[SequenceCache] = WeakSet()
 
@@ -118,6 +119,7 @@ class KVPool:
             # Growing copies what is stored, so it takes big steps once anything is.
             growth = max(count, self.capacity // 2) if self.stores else lacking
             used, self.capacity = np.append(used, np.zeros(growth, bool)), self.capacity + growth
+            self.generation += 1
         free = np.flatnonzero(~used)
         runs = np.flatnonzero(free[count - 1 :] - free[: len(free) - count + 1] == count - 1)
         first = runs[np.abs(free[runs] - cache.kv_slots.max(initial=0)).argmin()] if len(runs) else 0
