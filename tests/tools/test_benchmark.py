@@ -11,12 +11,13 @@ from diffusion_lfm.tools.benchmarks import machine
 from diffusion_lfm.tools.benchmarks.arguments import add_arguments
 from diffusion_lfm.tools.benchmarks.contenders import Case, parse
 from diffusion_lfm.tools.benchmarks.fidelity import compare
+from diffusion_lfm.tools.benchmarks.in_torch import torch_contender
 from diffusion_lfm.tools.benchmarks.llamacpp import Settings
 from diffusion_lfm.tools.benchmarks.models import stored_model
 from diffusion_lfm.tools.benchmarks.report import fidelity_table, tables
 from diffusion_lfm.tools.benchmarks.run import benchmark
 from diffusion_lfm.tools.benchmarks.suites import SUITES
-from diffusion_lfm.tools.benchmarks.workers import load_contender, torch_contender
+from diffusion_lfm.tools.benchmarks.workers import load_contender
 from helpers import PROMPT, VOCABULARY, new_tokens, save_backbone, tiny_backbone
 from scipy.stats import entropy
 

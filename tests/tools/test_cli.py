@@ -5,8 +5,8 @@ import sys
 
 import pytest
 from diffusion_lfm.tools.benchmarks.contenders import Case, Result
-from diffusion_lfm.tools.benchmarks.judge import pass_bytes
-from diffusion_lfm.tools.benchmarks.workers import torch_contender
+from diffusion_lfm.tools.benchmarks.in_torch import torch_contender
+from diffusion_lfm.tools.benchmarks.sizes import pass_bytes
 from diffusion_lfm.tools.chat import MAX_CHARACTERS, prompt_ids, user
 from diffusion_lfm.tools.cli import batch
 from diffusion_lfm.tools.cli.main import main

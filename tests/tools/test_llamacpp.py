@@ -7,7 +7,7 @@ from diffusion_lfm.tools.benchmarks.contenders import Case
 from diffusion_lfm.tools.benchmarks.fidelity import compare
 from diffusion_lfm.tools.benchmarks.judge import answer_logits
 from diffusion_lfm.tools.benchmarks.llamacpp import LlamaCpp, Settings, gguf_file
-from diffusion_lfm.tools.benchmarks.suites import SHAPES, Shape
+from diffusion_lfm.tools.benchmarks.shapes import SHAPES, Shape
 from diffusion_lfm.tools.cli.main import main
 from helpers import PROMPT, backbone_tokens, save_backbone, tiny_backbone, wrap
 

@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 from diffusion_lfm.engine.hub.dspark import BlockWeights
-from diffusion_lfm.tools.benchmarks.judge import pass_bytes
 from diffusion_lfm.tools.benchmarks.models import random_model
-from diffusion_lfm.tools.benchmarks.suites import SHAPES, SUITES, Shape
+from diffusion_lfm.tools.benchmarks.shapes import SHAPES, Shape
+from diffusion_lfm.tools.benchmarks.sizes import pass_bytes
+from diffusion_lfm.tools.benchmarks.suites import SUITES
 from diffusion_lfm.tools.cli.main import main
 from helpers import DEVICE
 from transformers import AutoConfig, AutoModelForCausalLM

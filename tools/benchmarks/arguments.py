@@ -1,15 +1,16 @@
-"""The arguments of `diffusion-lfm bench`, without those that load a model. It imports nothing heavy."""
+"""The arguments of `diffusion-lfm bench`, without those that load a model. This module imports nothing heavy."""
 
 from argparse import ArgumentParser
 from collections.abc import Callable
 from pathlib import Path
 
-from .suites import SHAPES, SUITES
+from .shapes import SHAPES
+from .suites import SUITES
 
 
 def add_arguments(parser: ArgumentParser, positive: Callable[[str], int]) -> None:
-    """`positive` is the command line's type for a count."""
-    add, source = parser.add_argument, parser.add_mutually_exclusive_group(required=True).add_argument
+    """Add the benchmark's flags. `positive` is the command line's type for a count."""
+    source = parser.add_mutually_exclusive_group(required=True).add_argument
     source("--prompts", type=Path, metavar="FILE", help="prompts, each with an optional category")
     source("--schemas", type=Path, metavar="FILE", help="JSON Lines of {schema, category}, to time structured output")
     source(
@@ -17,6 +18,8 @@ def add_arguments(parser: ArgumentParser, positive: Callable[[str], int]) -> Non
     )
     source("--random-prompts", action="store_true", help="random tokens, with answers that no EOS ends")
     source("--shape", choices=SHAPES, nargs="+", help="random weights in real LFM shapes, on random prompts")
+
+    add = parser.add_argument
     add("--suite", choices=SUITES, help="a named set of contenders (default: by the input)")
     add("--contender", action="append", metavar="SPEC", help="in place of a suite: transformers, steps,steps=4, ...")
     add("--every", type=positive, default=1, metavar="N", help="use every Nth prompt")

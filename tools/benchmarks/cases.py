@@ -1,7 +1,8 @@
-"""What the benchmark runs: prompts from a file, schemas, or random prompts."""
+"""What the benchmark runs: prompts from a file, schemas, images, or random prompts."""
 
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,71 +12,83 @@ from ...engine.images import read_image
 from ...engine.structure.schemas import compile_schema, read_schema
 from ..chat import answer_batch, prompt_ids, user
 from ..images import check_sight, showing, with_images
-from ..records import read_records, read_text
+from ..records import read_records
+from ..text import read_text
 from .contenders import Case
 
 SCHEMA_PROMPT = "Give a realistic example of JSON for this schema:\n"
 IMAGE_PROMPT = "Describe this image in detail."
 
 
-def prompt_cases(file: Path, tokenizer: Any, every: int, batch_size: int, limit: int) -> list[Case]:
+def prompt_cases(file: Path, tokenizer: Any, every: int, batch_size: int, max_new_tokens: int) -> list[Case]:
+    """Return a case for each batch of the file's prompts. Only a batch of one keeps its prompt's category."""
     records = read_records(file)[::every]
-    batches = [records[at : at + batch_size] for at in range(0, len(records), batch_size)]
-    return [
-        Case(
-            batch[0].category if batch_size == 1 else "all",
-            [prompt_ids(tokenizer, one.question) for one in batch],
-            limit,
-        )
-        for batch in batches
-    ]
+    cases = []
+    for start in range(0, len(records), batch_size):
+        batch = records[start : start + batch_size]
+        category = batch[0].category if batch_size == 1 else "all"
+        prompts = [prompt_ids(tokenizer, record.question) for record in batch]
+        cases.append(Case(category, prompts, max_new_tokens))
+    return cases
 
 
-def schema_cases(file: Path, tokenizer: Any, every: int, limit: int) -> tuple[list[Case], list[str]]:
-    """The cases, and the reason for each schema that is refused."""
-    cases, refused = [], []
-    for line in [line for line in read_text(file).split("\n") if line.strip()][::every]:
+def schema_cases(file: Path, tokenizer: Any, every: int, max_new_tokens: int) -> tuple[list[Case], list[str]]:
+    """Return a case for each usable schema, and the reason for each that is refused."""
+    lines = [line for line in read_text(file).split("\n") if line.strip()]
+    cases = []
+    refusals = []
+    for line in lines[::every]:
         entry = json.loads(line)
         try:
-            compile_schema(schema := read_schema(entry["schema"]))
+            schema = read_schema(entry["schema"])
+            compile_schema(schema)
         except ValueError as error:
-            refused.append(str(error))
-        else:
-            prompt = prompt_ids(tokenizer, user(SCHEMA_PROMPT + json.dumps(schema)))
-            cases.append(Case(entry.get("category", "all"), [prompt], limit, schema))
-    return cases, refused
+            refusals.append(str(error))
+            continue
+        prompt = prompt_ids(tokenizer, user(SCHEMA_PROMPT + json.dumps(schema)))
+        cases.append(Case(entry.get("category", "all"), [prompt], max_new_tokens, schema))
+    return cases, refusals
 
 
-def image_cases(files: list[Path], model: Any, limit: int) -> list[Case]:
+def image_cases(files: list[Path], model: Any, max_new_tokens: int) -> list[Case]:
     check_sight(model)
     prompt = prompt_ids(model.default_tokenizer(), showing(user(IMAGE_PROMPT), 1))
-    made = (with_images(model, prompt, [read_image(file)]) for file in files)
-    return [Case("all", [ids], limit, pixels=pixels) for ids, pixels in made]
+    cases = []
+    for file in files:
+        ids, pixels = with_images(model, prompt, [read_image(file)])
+        cases.append(Case("all", [ids], max_new_tokens, pixels=pixels))
+    return cases
 
 
-def forked_late(cases: list[Case], model: Any) -> list[Case]:
-    """The cases whose greedy answer first has a top-level key in its last quarter, to fork at the earliest such key."""
-    found = []
-    for case in cases:
-        (tokens,), output = answer_batch(
-            model, case.prompts, json_schema=case.schema, max_new_tokens=case.max_new_tokens
-        )
-        text = model.default_tokenizer().decode(tokens, skip_special_tokens=True)
-        keys = [json.dumps(key) + ":" for key in (case.schema or {}).get("properties", ())]
-        late = [key for key in keys if key in text and text.index(key) + len(key) >= 0.75 * len(text)]
-        if late and not output.stats["steered"]:
-            found.append(Case(case.category, case.prompts, case.max_new_tokens, case.schema, json.loads(late[0][:-1])))
-    if not found:
+def rollout_cases(cases: list[Case], model: Any) -> list[Case]:
+    """Keep the schema cases that can fork near their end, where rollouts share most of the text."""
+    forked = [replace(case, fork_at=_late_key(case, model)) for case in cases]
+    forked = [case for case in forked if case.fork_at is not None]
+    if not forked:
         raise ValueError("No answer has a key in its last quarter to fork at. Give schemas with more properties.")
-    return found
+    return forked
 
 
-def random_cases(model: Any, count: int, length: int, batch_size: int, limit: int) -> list[Case]:
-    if length + limit > (model.limits.context or math.inf):
+def _late_key(case: Case, model: Any) -> str | None:
+    """Return the first of the schema's properties that the greedy answer writes in its last quarter, if any."""
+    (tokens,), output = answer_batch(model, case.prompts, json_schema=case.schema, max_new_tokens=case.max_new_tokens)
+    if output.stats["steered"]:
+        return None
+    text = model.default_tokenizer().decode(tokens, skip_special_tokens=True)
+    for key in (case.schema or {}).get("properties", ()):
+        written = json.dumps(key) + ":"
+        if written in text and text.index(written) + len(written) >= 0.75 * len(text):
+            return key
+    return None
+
+
+def random_cases(model: Any, count: int, length: int, batch_size: int, max_new_tokens: int) -> list[Case]:
+    context = model.limits.context
+    if length + max_new_tokens > (context or math.inf):
         raise ValueError(
-            f"{length} prompt tokens and {limit} new ones exceed the backbone's context of {model.limits.context}. "
+            f"{length} prompt tokens and {max_new_tokens} new ones exceed the backbone's context of {context}. "
             "Lower --prompt-tokens or --max-new-tokens."
         )
     generator = torch.Generator().manual_seed(0)
     batches = torch.randint(1, model.limits.vocab_size, (count, batch_size, length), generator=generator)
-    return [Case("all", ids, limit) for ids in batches.tolist()]
+    return [Case("all", prompts, max_new_tokens) for prompts in batches.tolist()]

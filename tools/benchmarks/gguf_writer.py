@@ -14,24 +14,32 @@ from ...engine.files import replacing
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _ARCHITECTURES = {"llama": "LLAMA", "lfm2": "LFM2", "lfm2_moe": "LFM2MOE"}
 # llama.cpp takes these settings for granted.
-_ASSUMED = {"hidden_act": "silu", "conv_bias": False, "use_expert_bias": True, "norm_topk_prob": True}
-_ASSUMED |= {"routed_scaling_factor": 1, "rope_type": "default"}
-_NEVER_NARROWED = ("conv.conv.weight", "feed_forward.gate.weight")  # with all vectors
+_ASSUMED = {
+    "hidden_act": "silu",
+    "conv_bias": False,
+    "use_expert_bias": True,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1,
+    "rope_type": "default",
+}
+# These matrices stay in fp32 in every type of file, as all vectors do.
+_ALWAYS_F32 = ("conv.conv.weight", "feed_forward.gate.weight")
 
 
 def write_gguf(backbone: Any, kind: str, file: Path) -> None:
-    """`kind` is one of `FLOATS`. Only one tensor is converted at a time."""
-    gguf, config = require("gguf", "bench"), backbone.config
+    """Write the backbone with its matrices in `kind`, which is one of `FLOATS`, converting one tensor at a time."""
+    gguf = require("gguf", "bench")
+    config = backbone.config
     _check(config)
     architecture = gguf.MODEL_ARCH[_ARCHITECTURES[config.model_type]]
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-    tensors = [
-        (name, values, kind if values.ndim > 1 and not name.endswith(_NEVER_NARROWED) else "F32")
-        for name, values in _tensors(backbone)
-    ]
+    tensors = []
+    for name, values in _tensors(backbone):
+        stays_f32 = values.ndim == 1 or name.endswith(_ALWAYS_F32)
+        tensors.append((name, values, "F32" if stays_f32 else kind))
     with replacing(file) as partial:
         writer = gguf.GGUFWriter(partial, gguf.MODEL_ARCH_NAMES[architecture])
-        for name, value in _facts(backbone, gguf).items():
+        for name, value in _metadata(backbone, gguf).items():
             getattr(writer, f"add_{name}")(value)
         for name, values, stored in tensors:
             renamed = "output.weight" if name == "lm_head.weight" else names.get_name(name, (".weight", ".bias"))
@@ -42,7 +50,7 @@ def write_gguf(backbone: Any, kind: str, file: Path) -> None:
         writer.write_ti_data_to_file()
         for name, values, stored in tensors:
             if config.model_type == "llama" and (".q_proj." in name or ".k_proj." in name):
-                # For a Llama its rotary pairs are neighbours, where transformers' are half a head apart.
+                # llama.cpp rotates neighbouring rows of a Llama's head, and transformers rows half a head apart.
                 values = values.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2)
             writer.write_tensor_data(values.to("cpu", FLOATS[stored]).flatten().view(torch.uint8).numpy())
         writer.close()
@@ -63,9 +71,9 @@ def _check(config: Any) -> None:
             )
 
 
-def _facts(backbone: Any, gguf: Any) -> dict[str, Any]:
+def _metadata(backbone: Any, gguf: Any) -> dict[str, Any]:
     config = backbone.config
-    facts = {
+    metadata = {
         "tokenizer_model": "none",
         "vocab_size": config.vocab_size,
         "block_count": config.num_hidden_layers,
@@ -78,15 +86,15 @@ def _facts(backbone: Any, gguf: Any) -> dict[str, Any]:
     }
     if config.model_type == "llama":
         widths = dict.fromkeys(("key_length", "value_length", "rope_dimension_count"), config.head_dim)
-        return facts | widths | {"layer_norm_rms_eps": config.rms_norm_eps}
-    facts |= {
+        return metadata | widths | {"layer_norm_rms_eps": config.rms_norm_eps}
+    metadata |= {
         "layer_norm_rms_eps": config.norm_eps,
         "shortconv_l_cache": config.conv_L_cache,
         "head_count_kv": [0 if kind == "conv" else config.num_key_value_heads for kind in config.layer_types],
     }
-    if config.model_type == "lfm2":  # its layers may adjust the config's width
-        return facts | {"feed_forward_length": backbone.model.layers[0].feed_forward.w1.out_features}
-    return facts | {
+    if config.model_type == "lfm2":  # Its layers may adjust the config's width.
+        return metadata | {"feed_forward_length": backbone.model.layers[0].feed_forward.w1.out_features}
+    return metadata | {
         "leading_dense_block_count": config.num_dense_layers,
         "expert_count": config.num_experts,
         "expert_used_count": config.num_experts_per_tok,
@@ -96,7 +104,7 @@ def _facts(backbone: Any, gguf: Any) -> dict[str, Any]:
 
 
 def _tensors(backbone: Any) -> Iterator[tuple[str, Tensor]]:
-    """Views of the weights in llama.cpp's shapes, under names that the gguf package knows."""
+    """Yield views of the weights in llama.cpp's shapes, under names that the gguf package knows."""
     for name, values in backbone.state_dict().items():
         if name.endswith("experts.gate_up_proj"):  # [experts, 2 * width, hidden]
             for part, half in zip(("gate", "up"), values.chunk(2, dim=1), strict=True):

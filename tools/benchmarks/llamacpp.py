@@ -21,13 +21,13 @@ from .contenders import Case, Result
 from .gguf_writer import FLOATS, write_gguf
 
 TYPES = (*FLOATS, "Q8_0", "Q4_K_M", "Q4_0")
-_ERROR = 4  # ggml's log level
+_GGML_LOG_LEVEL_ERROR = 4
 
 
-@cache  # the callback must outlive the call that installs it
+@cache  # The callback must outlive the call that installs it.
 def _error_printer(api: Any) -> Any:
     def show(level: int, text: bytes, _: Any) -> None:
-        if level == _ERROR:
+        if level == _GGML_LOG_LEVEL_ERROR:
             sys.stderr.write(text.decode(errors="replace"))
 
     return api.llama_log_callback(show)
@@ -41,14 +41,16 @@ def _library() -> Any:
 
 
 def gguf_file(backbone: Any, kind: str, folder: Path) -> Path:
-    """Written once. A quantised type comes from the F16 file by llama.cpp's own quantiser, as `llama-quantize` does."""
-    api, file = _library(), folder / f"{kind}.gguf"
+    """Return the backbone's file of this type, which is written once. llama.cpp's own quantiser rounds the F16 file."""
+    api = _library()
+    file = folder / f"{kind}.gguf"
     if file.exists():
         return file
     if kind in FLOATS:
         write_gguf(backbone, kind, file)
         return file
-    source, settings = gguf_file(backbone, "F16", folder), api.llama_model_quantize_default_params()
+    source = gguf_file(backbone, "F16", folder)
+    settings = api.llama_model_quantize_default_params()
     settings.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{kind}")
     with replacing(file) as unfinished:
         if api.llama_model_quantize(os.fsencode(source), os.fsencode(unfinished), settings):
@@ -75,13 +77,13 @@ class Settings:
 
 
 class LlamaCpp:
-    """Called with a case, it decodes greedily."""
+    """A loaded GGUF file, which answers a case greedily."""
 
     @classmethod
     def builder(
         cls, model: Any, settings: Settings, cases: list[Case], folder: Path, threads: int
     ) -> Callable[[], "LlamaCpp"]:
-        """Writes the file. The result does not hold `model`, and can be sent to another process."""
+        """Write the file, and return what loads it. That does not hold `model`, and can go to another process."""
         file = gguf_file(model.backbone, settings.type, folder)
         longest = max(len(ids) + case.max_new_tokens for case in cases for ids in case.prompts)
         return partial(cls, file, eos_ids(model), longest, threads, settings.flash_attention)
@@ -98,38 +100,45 @@ class LlamaCpp:
         if not self.context:
             raise RuntimeError(f"llama.cpp could not load {file}.")
         weakref.finalize(self, _free, api, self.context, model)
-        self.eos, self.weight_bytes = eos, api.llama_model_size(model)
+        self.eos = eos
+        self.weight_bytes = api.llama_model_size(model)
         self.vocab_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
 
-    def _forget(self) -> None:
+    def _clear_cache(self) -> None:
         self.api.llama_memory_clear(self.api.llama_get_memory(self.context), False)
 
     def _read(self, ids: list[int], scored: int = 1) -> np.ndarray:
-        """[scored, vocabulary]: the logits after the last `scored` of these further tokens, until the next call."""
+        """Read further tokens, and return the logits after the last `scored`. The next call overwrites it."""
         tokens = (self.api.llama_token * len(ids))(*ids)
-        wanted = (ctypes.c_int8 * len(ids))(*[0] * (len(ids) - scored), *[1] * scored)
+        needs_logits = [False] * (len(ids) - scored) + [True] * scored
         batch = self.api.llama_batch_get_one(tokens, len(ids))
-        batch.logits = wanted
-        if status := self.api.llama_decode(self.context, batch):
+        batch.logits = (ctypes.c_int8 * len(ids))(*needs_logits)
+        status = self.api.llama_decode(self.context, batch)
+        if status != 0:
             raise RuntimeError(f"llama_decode failed with status {status}.")
         return np.ctypeslib.as_array(self.api.llama_get_logits(self.context), (scored, self.vocab_size))
 
     def logits(self, prompt: list[int], answer: list[int]) -> Tensor:
-        """[len(answer), vocabulary]: what predicts each token of the answer."""
-        self._forget()
+        """Return the logits [len(answer), vocabulary] that predict each token of the answer."""
+        self._clear_cache()
         return torch.tensor(self._read(prompt + answer[:-1], len(answer)))
 
     def __call__(self, case: Case) -> Result:
         if len(case.prompts) > 1 or case.schema is not None:
             raise ValueError("The llama.cpp contender takes one prompt at a time, and no schema.")
-        self._forget()
-        result, unread = Result([[]], weight_bytes=self.weight_bytes), case.prompts[0]
-        while result.passes < case.max_new_tokens and not (result.passes and unread[0] in self.eos):
-            unread = [int(self._read(unread).argmax())]
-            result.tokens[0] += unread
-            result.passes += 1
+        self._clear_cache()
+        answer: list[int] = []
+        result = Result([answer], weight_bytes=self.weight_bytes)
+        unread = case.prompts[0]
+        while len(answer) < case.max_new_tokens:
+            token = int(self._read(unread).argmax())
+            answer.append(token)
             result.saw_token()
+            if token in self.eos:
+                break
+            unread = [token]
         result.end()
+        result.passes = len(answer)
         return result
 
 

@@ -1,4 +1,4 @@
-"""The machine that a benchmark runs on."""
+"""The machine that a benchmark runs on, and how fast it reads memory."""
 
 import time
 from importlib.metadata import version
@@ -10,8 +10,10 @@ from torch import Tensor
 
 from ...engine.model.memory import allocate
 
-SIZE = 1 << 30  # bytes, far more than any cache
+SIZE = 1 << 30
+"""The bytes that one measurement reads, which is far more than any cache holds."""
 TRIES = 8
+"""How many measurements are taken before a race, and again after it."""
 
 
 def describe(model: Any, threads: int) -> dict[str, Any]:
@@ -20,27 +22,34 @@ def describe(model: Any, threads: int) -> dict[str, Any]:
     return {"device": name, "threads": threads, "dtype": str(model.dtype), **versions}
 
 
-def _memory(device: torch.device) -> Tensor:
-    """On a CPU, the kind that the engine allocates: in huge pages, where the system has them."""
-    return allocate(SIZE).view(torch.float32) if device.type == "cpu" else torch.empty(SIZE // 4, device=device)
+def _buffer(device: torch.device) -> Tensor:
+    """On a CPU, the buffer is allocated as the native engine's weights are: in huge pages, where there are any."""
+    if device.type == "cpu":
+        return allocate(SIZE).view(torch.float32)
+    return torch.empty(SIZE // 4, device=device)
 
 
 class ReadRates:
-    """Bytes a second, for a sum on all of torch's threads. Where others share the memory, they vary severalfold."""
+    """Measures bytes a second, for a sum on all of torch's threads. On a shared machine they vary severalfold."""
 
     def __init__(self, device: torch.device) -> None:
-        self._data, self._between_cases = _memory(device).fill_(1), list[float]()
-        self._before = max(self._read() for _ in range(TRIES))
-
-    def _read(self) -> float:
-        started = time.perf_counter()
-        float(self._data.sum())
-        return SIZE / (time.perf_counter() - started)
+        self._buffer = _buffer(device).fill_(1)
+        self._best_before = self._best_of_tries()
+        self._samples: list[float] = []
 
     def sample(self) -> None:
-        self._between_cases.append(self._read())
+        """Take one measurement between two cases."""
+        self._samples.append(self._measure())
 
     def finish(self) -> dict[str, float]:
-        """The best of all, and the mean over the time that the samples took."""
-        best = max(self._before, *self._between_cases, *(self._read() for _ in range(TRIES)))
-        return {"bandwidth": best, "mean_bandwidth": harmonic_mean(self._between_cases)}
+        """Return the best rate of all, and the mean rate between the cases."""
+        best = max(self._best_before, *self._samples, self._best_of_tries())
+        return {"bandwidth": best, "mean_bandwidth": harmonic_mean(self._samples)}
+
+    def _best_of_tries(self) -> float:
+        return max(self._measure() for _ in range(TRIES))
+
+    def _measure(self) -> float:
+        started = time.perf_counter()
+        float(self._buffer.sum())
+        return SIZE / (time.perf_counter() - started)

@@ -13,21 +13,26 @@ from ...configuration_diffusion_lfm import DiffusionLFMConfig
 from ...engine.files import replacing
 from ...engine.hub.dspark import BlockWeights
 from ...modeling_diffusion_lfm import DiffusionLFMForCausalLM
-from .suites import Shape
+from .shapes import Shape
 
 Loader = Callable[[str | None], Any]
-"""Gives the model, quantised as asked."""
+"""A function that returns the model, given the value of `quantize`."""
 
-SHARPNESS = 3
-PERIOD = 4_194_301  # of the random values. It is prime, so no two rows of a matrix are the same.
+QUERY_GAIN = 3
+"""A mixture's attention is sharpened by this. Under flat attention a canvas's masks would stay alike and wake fewer
+experts, which would flatter us."""
+NOISE_LENGTH = 4_194_301
+"""Drawing billions of values would take minutes, so every matrix repeats this many. It is prime, so that no two rows of
+a matrix are the same."""
 
 
 def stored_model(repository: str, loading: dict[str, Any], endless: bool, quantize: str | None) -> Any:
-    """An `endless` one has no EOS, so that it never stops early."""
+    """Load a model. An `endless` one has no EOS, so that it never stops early."""
     options: dict[str, Any] = {**loading, "quantize": quantize} if quantize else loading
     model = DiffusionLFMForCausalLM.from_pretrained(repository, **options)
     if endless:
-        model.generation_config.eos_token_id = model.backbone.generation_config.eos_token_id = None
+        model.generation_config.eos_token_id = None
+        model.backbone.generation_config.eos_token_id = None
     return model
 
 
@@ -36,38 +41,49 @@ def held_model(model: Any, quantize: str | None) -> Any:
 
 
 def random_model(shape: Shape, dtype: torch.dtype, device: torch.device, folder: Path) -> Any:
-    """An endless merged checkpoint whose weights are bf16 values, like the real ones.
+    """Return a merged checkpoint with no EOS, whose weights are exact in bf16, as real ones are.
 
-    On a CPU they are mapped from files in `folder`, as real ones are, so they need not stay beside a packed copy.
+    On a CPU they are mapped from files in `folder`, so that they need not stay in memory beside a packed copy.
     """
     torch.manual_seed(0)
     config = AutoConfig.for_model(**shape.backbone, eos_token_id=None)
     with init_empty_weights(include_buffers=False):
         backbone = AutoModelForCausalLM.from_config(config, dtype=dtype)
         drafter = BlockWeights(shape.drafter) if shape.drafter else None
-    backbone.tie_weights()
-    # Drawing billions of values would take minutes, so each matrix repeats these, from a place of its own.
-    noise = (config.initializer_range * torch.randn(PERIOD)).bfloat16().to(device, dtype)
-    parts = nn.ModuleDict({"backbone": backbone, "drafter": drafter})  # type: ignore[dict-item]
-    for name, empty in list(parts.named_parameters()):
-        weight = torch.empty_like(empty, dtype=dtype, device=device)
+    backbone.tie_weights()  # A tied matrix is then filled only once.
+    noise = (config.initializer_range * torch.randn(NOISE_LENGTH)).bfloat16().to(device, dtype)
+    modules = nn.ModuleDict({"backbone": backbone, "drafter": drafter})  # type: ignore[dict-item]
+    for name, placeholder in list(modules.named_parameters()):
+        weight = torch.empty_like(placeholder, dtype=dtype, device=device)
         if weight.ndim > 1:
-            values = noise.roll(int(torch.randint(PERIOD, ())))
-            for piece in weight.view(-1).split(PERIOD):
-                piece.copy_(values[: len(piece)])
+            _fill_with_noise(weight, noise)
         else:
-            # Under flat attention a canvas's masks would stay alike and wake fewer experts, which would flatter us.
-            sharpened = config.model_type == "lfm2_moe" and name.endswith("q_layernorm.weight")
-            weight.fill_(0 if name.endswith("bias") else SHARPNESS if sharpened else 1)
-        owner, _, attribute = name.rpartition(".")
-        weight = _mapped(weight, folder / name) if device.type == "cpu" else weight
-        setattr(parts.get_submodule(owner), attribute, nn.Parameter(weight))
+            weight.fill_(_vector_value(name, config))
+        if device.type == "cpu":
+            weight = _mapped(weight, folder / name)
+        module_name, _, attribute = name.rpartition(".")
+        setattr(modules.get_submodule(module_name), attribute, nn.Parameter(weight))
     backbone.tie_weights()
     mask_embedding = 0.02 * torch.randn(config.hidden_size)
     return DiffusionLFMForCausalLM(DiffusionLFMConfig(), backbone.to(device).eval(), mask_embedding, drafter=drafter)
 
 
+def _fill_with_noise(matrix: Tensor, noise: Tensor) -> None:
+    """Repeat the noise through the matrix, from a random place in it."""
+    values = noise.roll(int(torch.randint(len(noise), ())))
+    for piece in matrix.view(-1).split(len(noise)):
+        piece.copy_(values[: len(piece)])
+
+
+def _vector_value(name: str, config: Any) -> float:
+    if name.endswith("bias"):
+        return 0
+    if config.model_type == "lfm2_moe" and name.endswith("q_layernorm.weight"):
+        return QUERY_GAIN
+    return 1
+
+
 def _mapped(weight: Tensor, file: Path) -> Tensor:
-    with replacing(file) as partial:  # which waits for the disk, or that would happen during the timing
+    with replacing(file) as partial:  # This waits for the disk, which would otherwise be busy during the timing.
         weight.view(torch.uint8).numpy().tofile(partial)
     return torch.from_file(str(file), size=weight.numel(), dtype=weight.dtype).view(weight.shape)

@@ -7,11 +7,13 @@ from ...modeling_diffusion_lfm import DiffusionLFMForCausalLM
 from .. import SHIPPED
 from ..chat import answer_batch, prompt_ids, user
 from ..demo.recorder import Frame, Recorder
-from .report import svg
+from .chart import svg
 
 PROMPT = "Write a Python function that checks whether a number is prime."
-PASSES, COLUMNS = 14, 100
-NEW, DRAFT = 'fill="#15803d" font-weight="bold"', 'fill="#9aa3ad"'
+PASSES = 14
+COLUMNS = 100
+NEW = 'fill="#15803d" font-weight="bold"'
+DRAFT = 'fill="#9aa3ad"'
 
 
 def draw(frames: list[Frame], decode: Callable[[list[int]], str]) -> str:
@@ -34,6 +36,7 @@ def draw(frames: list[Frame], decode: Callable[[list[int]], str]) -> str:
 
 if __name__ == "__main__":
     model = DiffusionLFMForCausalLM.from_pretrained(SHIPPED)
-    tokenizer, frames = model.default_tokenizer(), list[Frame]()
+    tokenizer = model.default_tokenizer()
+    frames: list[Frame] = []
     answer_batch(model, [prompt_ids(tokenizer, user(PROMPT))], streamer=Recorder(frames.append))
     print(draw(frames, tokenizer.decode), end="")

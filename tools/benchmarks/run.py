@@ -12,131 +12,184 @@ import torch
 
 from ...engine.files import write_bytes, write_json
 from ...engine.hub.formats import FORMAT_VERSION
-from .cases import forked_late, image_cases, prompt_cases, random_cases, schema_cases
+from .cases import image_cases, prompt_cases, random_cases, rollout_cases, schema_cases
+from .chart import chart
 from .contenders import RIVALS, Case, parse
 from .fidelity import fidelity
 from .judge import Judge
 from .llamacpp import LlamaCpp, Settings
 from .machine import ReadRates, describe
 from .models import Loader, held_model, random_model, stored_model
-from .report import chart, fidelity_table, tables
-from .suites import SHAPES, SUITES
+from .report import fidelity_table, tables
+from .shapes import SHAPES
+from .suites import SUITES
 from .timing import Entrant, race
 from .workers import load_contender
 
+NEW_TOKENS = 128
+NEW_TOKENS_UNDER_SCHEMA = 256
+
 
 def benchmark(args: Namespace, loading: dict[str, Any], threads: int) -> str:
-    """Writes the results into `args.output`, and returns the tables."""
-    shapes, texts = args.shape or [None], []
-    for shape in shapes:
-        with tempfile.TemporaryDirectory() as folder:
-            texts.append(f"{shape}\n\n" * (len(shapes) > 1) + _one_model(args, shape, loading, threads, Path(folder)))
-    return "\n".join(texts)
+    """Write the results into `args.output`, and return the tables. `loading` has from_pretrained's options."""
+    shape_names = args.shape or [None]
+    sections = []
+    for shape_name in shape_names:
+        with tempfile.TemporaryDirectory() as scratch:
+            text = _Benchmark(args, shape_name, loading, threads, Path(scratch)).run()
+        sections.append(f"{shape_name}\n\n{text}" if len(shape_names) > 1 else text)
+    return "\n".join(sections)
 
 
-def _one_model(args: Namespace, shape: str | None, loading: dict[str, Any], threads: int, folder: Path) -> str:
-    usual = "schemas" if args.schemas else "images" if args.images else SHAPES[shape].suite if shape else "speed"
-    suite = args.suite or usual
-    if suite == "fidelity" and args.schemas:
-        raise ValueError("The fidelity suite reads free answers. Give --prompts in place of --schemas.")
-    loading = dict(loading)
-    shared = {
-        "compile": None if args.compile is None else str(args.compile).lower(),
-        "quantize": loading.pop("quantize", None),
-    }
-    specs = [_completed(spec, shared) for spec in args.contender or SUITES[suite]]
-    if args.images and (suite in ("fidelity", "quality") or any(spec.startswith("llama.cpp") for spec in specs)):
-        raise ValueError("--images times transformers and our methods. Leave out llama.cpp, fidelity and quality.")
-    load = _loader(args, shape, loading, specs, folder)
-    model = load(None)
-    cases, refused = _cases(args, shape, model, specs)
-    name, report = (
-        shape or suite,
-        {
+class _Benchmark:
+    """One suite on one model: a stored one, or random weights in the shape of that name."""
+
+    def __init__(
+        self, args: Namespace, shape_name: str | None, loading: dict[str, Any], threads: int, scratch: Path
+    ) -> None:
+        self.args = args
+        self.shape_name = shape_name
+        self.shape = SHAPES[shape_name] if shape_name else None
+        self.threads = threads
+        self.scratch = scratch
+        self.suite = args.suite or self._default_suite()
+        self.name = shape_name or self.suite
+
+        loading = dict(loading)
+        quantize = loading.pop("quantize", None)
+        self.specs = [_with_flags(spec, args.compile, quantize) for spec in args.contender or SUITES[self.suite]]
+        self._check_inputs()
+        self.load = self._loader(loading)
+
+    def run(self) -> str:
+        model = self.load(None)
+        cases, refusals = self._cases(model)
+        report = {
             "format_version": FORMAT_VERSION,
-            "backbone": shape or model.config.base_model_name_or_path,
-            "machine": describe(model, threads),
-        },
-    )
-    if suite == "fidelity":
-        report["contenders"] = fidelity(model, load, specs, cases, folder, threads)
-        return _save(args.output, name, report, fidelity_table(report))
-
-    entrants, device = _entrants(model, load, specs, cases, folder, threads, stored=not shape), model.device
-    del model  # a stored one is not needed while the workers hold their own
-    rates = ReadRates(device)
-    for group in [[one] for one in entrants] if shape and SHAPES[shape].apart else [entrants]:
-        gc.collect()
-        race(group, cases, threads, rates.sample)
-        if shape:
-            load(None).runtime.reset()  # frees the packed weights
-    report |= {**rates.finish(), "refused": refused}
-    judge, baseline = Judge(load(None), scores=suite == "quality"), entrants[0].results
-    report["contenders"] = [
-        {
-            "spec": one.spec,
-            "weight_bytes": one.results[0].weight_bytes,
-            **one.usage,
-            "runs": list(map(judge, cases, one.results, baseline)),
+            "backbone": self.shape_name or model.config.base_model_name_or_path,
+            "machine": describe(model, self.threads),
         }
-        for one in entrants
-    ]
-    write_bytes(args.output / f"{name}.svg", chart(report).encode())
-    return _save(args.output, name, report, tables(report))
+        if self.suite == "fidelity":
+            report["contenders"] = fidelity(model, self.load, self.specs, cases, self.scratch, self.threads)
+            return self._save(report, fidelity_table(report))
+
+        entrants = self._entrants(model, cases)
+        device = model.device
+        del model  # The workers load their own copies of a stored model.
+        report |= self._race(entrants, cases, device)
+        report["refused"] = refusals
+        report["contenders"] = self._judge(entrants, cases)
+        write_bytes(self.args.output / f"{self.name}.svg", chart(report).encode())
+        return self._save(report, tables(report))
+
+    def _default_suite(self) -> str:
+        if self.args.schemas:
+            return "schemas"
+        if self.args.images:
+            return "images"
+        return self.shape.suite if self.shape else "speed"
+
+    def _has(self, contender: str) -> bool:
+        return any(parse(spec)[0] == contender for spec in self.specs)
+
+    def _check_inputs(self) -> None:
+        if self.args.schemas and self.suite == "fidelity":
+            raise ValueError("The fidelity suite reads free answers. Give --prompts in place of --schemas.")
+        if self.args.images and (self.suite in ("fidelity", "quality") or self._has("llama.cpp")):
+            raise ValueError("--images times transformers and our methods. Leave out llama.cpp, fidelity and quality.")
+
+    def _loader(self, loading: dict[str, Any]) -> Loader:
+        args = self.args
+        if not self.shape:
+            return partial(stored_model, args.model, loading, args.random_prompts)
+        shape = self.shape if self._has("speculative") else replace(self.shape, drafter=None)
+        dtype = torch.bfloat16 if args.dtype == "auto" else getattr(torch, args.dtype)
+        device = torch.device("cpu" if loading["device_map"] is None else loading["device_map"])
+        return partial(held_model, random_model(shape, dtype, device, self.scratch))
+
+    def _max_new_tokens(self) -> int:
+        if self.args.max_new_tokens:
+            return self.args.max_new_tokens
+        if self.shape:
+            return self.shape.new_tokens
+        return NEW_TOKENS_UNDER_SCHEMA if self.args.schemas else NEW_TOKENS
+
+    def _cases(self, model: Any) -> tuple[list[Case], list[str]]:
+        """Return the cases, and the reason for each schema that is refused."""
+        args = self.args
+        new_tokens = self._max_new_tokens()
+        if args.prompts:
+            return prompt_cases(args.prompts, model.default_tokenizer(), args.every, args.batch_size, new_tokens), []
+        if args.images:
+            return image_cases(args.images[:: args.every], model, new_tokens), []
+        if not args.schemas:
+            return random_cases(model, args.repeats, args.prompt_tokens, args.batch_size, new_tokens), []
+        cases, refusals = schema_cases(args.schemas, model.default_tokenizer(), args.every, new_tokens)
+        if not cases:
+            raise ValueError(f"{args.schemas} has no usable schema. {' '.join(refusals[:1])}")
+        if self._has("rollouts"):
+            cases = rollout_cases(cases, model)
+        return cases, refusals
+
+    def _entrants(self, model: Any, cases: list[Case]) -> list[Entrant]:
+        is_stored = self.shape is None
+        entrants = []
+        started_backends = set()
+        for spec in self.specs:
+            name, options = parse(spec)
+            if name == "llama.cpp":
+                build = LlamaCpp.builder(model, Settings.of(options), cases, self.scratch, self.threads)
+                entrants.append(Entrant(spec, build, isolated=True))
+                continue
+            entrant = Entrant(spec, partial(load_contender, self.load, spec), isolated=is_stored)
+            entrant.captures_graphs = bool(options.get("compile")) and model.device.type == "cuda"
+            if name not in RIVALS and is_stored:
+                # Only the first contender on each backend has a first start.
+                backend = tuple(options.get(key) for key in ("quantize", "compile", "use_cache"))
+                entrant.fills_disk_cache = backend not in started_backends
+                started_backends.add(backend)
+            entrants.append(entrant)
+        return entrants
+
+    def _race(self, entrants: list[Entrant], cases: list[Case], device: torch.device) -> dict[str, float]:
+        """Time the entrants, and return the rates at which the machine read memory meanwhile."""
+        rates = ReadRates(device)
+        heats = [[entrant] for entrant in entrants] if self.shape and self.shape.apart else [entrants]
+        for heat in heats:
+            gc.collect()
+            race(heat, cases, self.threads, rates.sample)
+            if self.shape:
+                self.load(None).runtime.reset()  # This frees the packed weights.
+        return rates.finish()
+
+    def _judge(self, entrants: list[Entrant], cases: list[Case]) -> list[dict[str, Any]]:
+        judge = Judge(self.load(None), with_logprobs=self.suite == "quality")
+        baseline = entrants[0].results
+        return [
+            {
+                "spec": entrant.spec,
+                "weight_bytes": entrant.results[0].weight_bytes,
+                **entrant.usage,
+                "runs": list(map(judge, cases, entrant.results, baseline)),
+            }
+            for entrant in entrants
+        ]
+
+    def _save(self, report: dict[str, Any], text: str) -> str:
+        write_json(self.args.output / f"{self.name}.json", report)
+        write_bytes(self.args.output / f"{self.name}.md", text.encode())
+        return text
 
 
-def _completed(spec: str, shared: dict[str, str | None]) -> str:
-    """Checked, and if it is one of ours, with the `shared` options that it does not set itself."""
+def _with_flags(spec: str, compiled: bool | None, quantize: str | None) -> str:
+    """Check a spec. To one of ours, add the command's --compile and --quantize, unless it sets them itself."""
     name, options = parse(spec)
     if name == "llama.cpp":
         Settings.of(options)
-    added = [f"{key}={value}" for key, value in shared.items() if value and key not in options]
-    return spec if name in RIVALS else ",".join([spec, *added])
-
-
-def _loader(args: Namespace, shape: str | None, loading: dict[str, Any], specs: list[str], folder: Path) -> Loader:
-    if not shape:
-        return partial(stored_model, args.model, loading, not (args.prompts or args.schemas or args.images))
-    drafts = any(spec.startswith("speculative") for spec in specs)
-    dtype = torch.bfloat16 if args.dtype == "auto" else getattr(torch, args.dtype)
-    device = torch.device("cpu" if loading["device_map"] is None else loading["device_map"])
-    wanted = SHAPES[shape] if drafts else replace(SHAPES[shape], drafter=None)
-    return partial(held_model, random_model(wanted, dtype, device, folder))
-
-
-def _cases(args: Namespace, shape: str | None, model: Any, specs: list[str]) -> tuple[list[Case], list[str]]:
-    limit = args.max_new_tokens or (SHAPES[shape].new_tokens if shape else 256 if args.schemas else 128)
-    if args.prompts:
-        return prompt_cases(args.prompts, model.default_tokenizer(), args.every, args.batch_size, limit), []
-    if args.images:
-        return image_cases(args.images[:: args.every], model, limit), []
-    if not args.schemas:
-        return random_cases(model, args.repeats, args.prompt_tokens, args.batch_size, limit), []
-    cases, refused = schema_cases(args.schemas, model.default_tokenizer(), args.every, limit)
-    if not cases:
-        raise ValueError(f"{args.schemas} has no usable schema. {' '.join(refused[:1])}")
-    return forked_late(cases, model) if any(spec.startswith("rollouts") for spec in specs) else cases, refused
-
-
-def _entrants(
-    model: Any, load: Loader, specs: list[str], cases: list[Case], folder: Path, threads: int, stored: bool
-) -> list[Entrant]:
-    entrants, cached = [], set()
-    for spec in specs:
-        name, options = parse(spec)
-        entrant = Entrant(spec, partial(load_contender, load, spec), isolated=stored)
-        entrant.records = bool(options.get("compile")) and model.device.type == "cuda"
-        if name == "llama.cpp":
-            entrant = Entrant(spec, LlamaCpp.builder(model, Settings.of(options), cases, folder, threads), True)
-        elif name != "transformers" and stored:
-            backend = tuple(options.get(key) for key in ("quantize", "compile", "use_cache"))
-            entrant.caches = backend not in cached
-            cached.add(backend)
-        entrants.append(entrant)
-    return entrants
-
-
-def _save(folder: Path, name: str, report: dict[str, Any], text: str) -> str:
-    write_json(folder / f"{name}.json", report)
-    write_bytes(folder / f"{name}.md", text.encode())
-    return text
+    if name in RIVALS:
+        return spec
+    if compiled is not None and "compile" not in options:
+        spec += f",compile={str(compiled).lower()}"
+    if quantize and "quantize" not in options:
+        spec += f",quantize={quantize}"
+    return spec

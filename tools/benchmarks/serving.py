@@ -1,24 +1,17 @@
 """`diffusion-lfm bench-serving`: our server beside llama.cpp's and beside generate(), under load over HTTP.
 
 Both servers get the same token ids and decode greedily. One runs at a time, and it is started anew for each
-measurement, so that no prompt is found in the cache that an earlier one has filled.
+measurement, so that no prompt is found in a cache that an earlier measurement has filled.
 """
 
-import http.client
-import json
-import os
 import random
-import socket
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -28,134 +21,134 @@ from ...modeling_diffusion_lfm import DiffusionLFMForCausalLM
 from ..chat import answer_batch, prompt_ids, user
 from ..records import read_records
 from .machine import describe
+from .report import markdown
+from .server_process import complete, running_server
 
-HOST, PATIENCE = "127.0.0.1", 600  # seconds, for a start or a chunk
-OURS, THEIRS, LOCAL = "diffusion-lfm serve", "llama-server", "generate()"
-COLD, WARM = "First token, uncached, ms", "First token, cached, ms"
+OUR_SERVER = "diffusion-lfm serve"
+LLAMA_SERVER = "llama-server"
+GENERATE = "generate()"
+UNCACHED_ROW = "First token, uncached, ms"
+CACHED_ROW = "First token, cached, ms"
+
+Measurements = dict[str, dict[str, list[float]]]
+"""For each row of the table and each contender, a value from every repeat."""
 
 
 def benchmark_serving(args: Namespace, loading: dict[str, Any], threads: int) -> str:
-    """Writes serving.json and serving.md into `args.output`, and returns the table."""
-    if bool(args.llama_server) != bool(args.gguf):
-        raise ValueError("--llama-server and --gguf go together. Give both, or neither.")
-    for file in filter(None, (args.llama_server, args.gguf)):
-        if not file.is_file():
-            raise FileNotFoundError(f"There is no file {file}. Check the path.")
+    """Write serving.json and serving.md into `args.output`, and return the table."""
+    _check_rival_files(args)
     records = read_records(args.prompts)[:: args.every]
     if len(records) < max(args.clients):
         raise ValueError(f"{len(records)} prompts can't keep {max(args.clients)} clients busy. Give more prompts.")
     model = DiffusionLFMForCausalLM.from_pretrained(args.model, **loading)
-    tokenizer = model.default_tokenizer()
-    prompts, greeting = [prompt_ids(tokenizer, one.question) for one in records], prompt_ids(tokenizer, user("Hi"))
-    system = random.Random(0).choices([token for prompt in prompts for token in prompt], k=args.system_tokens)
-    context = args.system_tokens + max(map(len, prompts)) + args.max_new_tokens
-    servers = {OURS: _ours(args, loading)} | (_theirs(args, context, threads) if args.gguf else {})
-    shortest = sorted(prompts, key=len)[:2]  # a long question would hide what the cache saves
+    prompts = [prompt_ids(model.default_tokenizer(), record.question) for record in records]
 
-    runs: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    local = partial(_generate, model, args.max_new_tokens, args.compile)
-    local(greeting)
-    for _ in range(args.repeats):  # in turns, so that a slow spell of the machine falls on all
-        if drafter := model.engine(compile=args.compile).drafter:
-            drafter.forget()  # as the servers do, by starting anew
-        runs[_row(1)][LOCAL].append(_rate(local, prompts, 1))
-        for clients in args.clients:
-            for name, command in servers.items():
-                with _serving(command) as port:
-                    _complete(port, args.max_new_tokens, greeting)
-                    runs[_row(clients)][name].append(
-                        _rate(partial(_complete, port, args.max_new_tokens), prompts, clients)
-                    )
-                    if clients == args.clients[0]:
-                        for row, prompt in ((COLD, shortest[0]), (WARM, shortest[-1])):
-                            runs[row][name].append(1000 / _rate(partial(_complete, port, 1), [system + prompt], 1))
-    report = {"format_version": FORMAT_VERSION, "machine": describe(model, threads), "commands": servers, "runs": runs}
-    table = _table(runs, [LOCAL, *servers])
+    commands = {OUR_SERVER: _our_command(args, loading)}
+    if args.gguf:
+        context = args.system_tokens + max(map(len, prompts)) + args.max_new_tokens
+        commands |= _llama_commands(args, context, threads)
+    runs = _measure(args, model, prompts, commands)
+
+    report = {"format_version": FORMAT_VERSION, "machine": describe(model, threads), "commands": commands, "runs": runs}
+    table = _table(runs, [GENERATE, *commands])
     write_json(args.output / "serving.json", report)
     write_bytes(args.output / "serving.md", table.encode())
     return table
 
 
-def _ours(args: Namespace, loading: dict[str, Any]) -> list[str]:
-    limits = {"max_running": max(args.clients), "max_new_tokens": args.max_new_tokens}
-    given = {"model": args.model, **loading, **limits, "compile": args.compile, "no_compile": args.compile is False}
-    flags = {f"--{name.replace('_', '-')}": value for name, value in given.items()}
-    words = [
-        flag if value is True else f"{flag}={value}"
-        for flag, value in flags.items()
-        if value is not None and value is not False
-    ]
-    return [sys.executable, "-m", "diffusion_lfm", "serve", *words]
+def _check_rival_files(args: Namespace) -> None:
+    if bool(args.llama_server) != bool(args.gguf):
+        raise ValueError("--llama-server and --gguf go together. Give both, or neither.")
+    for file in (args.llama_server, args.gguf):
+        if file and not file.is_file():
+            raise FileNotFoundError(f"There is no file {file}. Check the path.")
 
 
-def _theirs(args: Namespace, context: int, threads: int) -> dict[str, list[str]]:
-    """With both of its attentions, since on a CPU each wins at something."""
-    slots = max(args.clients)
-    flags = ["--model", args.gguf, "--parallel", slots, "--ctx-size", slots * context, "--threads", threads]
+def _measure(args: Namespace, model: Any, prompts: list[list[int]], commands: dict[str, list[str]]) -> Measurements:
+    """The contenders take turns, so that a slow spell of the machine falls on all of them."""
+    greeting = prompt_ids(model.default_tokenizer(), user("Hi"))
+    all_tokens = [token for prompt in prompts for token in prompt]
+    system_prompt = random.Random(0).choices(all_tokens, k=args.system_tokens)
+    questions = sorted(prompts, key=len)[:2]  # A long question would hide what the cache saves.
+    generate = partial(_generate, model, args.max_new_tokens, args.compile)
+    generate(greeting)
+
+    runs: Measurements = defaultdict(lambda: defaultdict(list))
+    for _ in range(args.repeats):
+        drafter = model.engine(compile=args.compile).drafter
+        if drafter:
+            drafter.forget()  # The servers forget too, by starting anew.
+        runs[_throughput_row(1)][GENERATE].append(_throughput(generate, prompts, 1))
+        for clients in args.clients:
+            for name, command in commands.items():
+                with running_server(command) as port:
+                    ask = partial(complete, port, args.max_new_tokens)
+                    ask(greeting)
+                    runs[_throughput_row(clients)][name].append(_throughput(ask, prompts, clients))
+                    if clients == args.clients[0]:
+                        runs[UNCACHED_ROW][name].append(_first_token_ms(port, system_prompt + questions[0]))
+                        runs[CACHED_ROW][name].append(_first_token_ms(port, system_prompt + questions[-1]))
+    return runs
+
+
+def _our_command(args: Namespace, loading: dict[str, Any]) -> list[str]:
+    settings = {
+        "model": args.model,
+        **loading,
+        "max_running": max(args.clients),
+        "max_new_tokens": args.max_new_tokens,
+        "compile": args.compile,
+        "no_compile": args.compile is False,
+    }
+    command = [sys.executable, "-m", "diffusion_lfm", "serve"]
+    for name, value in settings.items():
+        flag = f"--{name.replace('_', '-')}"
+        if value is True:
+            command.append(flag)
+        elif value is not None and value is not False:
+            command.append(f"{flag}={value}")
+    return command
+
+
+def _llama_commands(args: Namespace, context: int, threads: int) -> dict[str, list[str]]:
+    """Return llama-server with and without flash attention, since on a CPU each wins at something."""
+    parallel = max(args.clients)
+    flags = ["--model", args.gguf, "--parallel", parallel, "--ctx-size", parallel * context, "--threads", threads]
     command = [str(args.llama_server.resolve()), *map(str, flags), "--flash-attn"]
-    return {THEIRS: [*command, "on"], f"{THEIRS}, no flash attention": [*command, "off"]}
+    return {LLAMA_SERVER: [*command, "on"], f"{LLAMA_SERVER}, no flash attention": [*command, "off"]}
 
 
-@contextmanager
-def _serving(command: list[str]) -> Iterator[int]:
-    """Yields the port, once the server is healthy."""
-    with socket.create_server((HOST, 0)) as probe:
-        port = probe.getsockname()[1]
-    env = {name: value for name, value in os.environ.items() if name != "DIFFUSION_LFM_API_KEY"}
-    command, deadline = [*command, "--host", HOST, "--port", str(port)], time.monotonic() + PATIENCE
-    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log, env=env) as process:
-        try:
-            while not _healthy(port):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    log.seek(0)
-                    raise RuntimeError(f"{command[0]} did not start:\n{log.read()[-2000:].decode(errors='replace')}")
-                time.sleep(0.2)
-            yield port
-        finally:
-            process.kill()
+def _generate(model: Any, max_new_tokens: int, compiled: bool | None, prompt: list[int]) -> int:
+    (answer,), _ = answer_batch(model, [prompt], method="speculative", max_new_tokens=max_new_tokens, compile=compiled)
+    return len(answer)
 
 
-def _healthy(port: int) -> bool:
-    with suppress(ConnectionError), closing(http.client.HTTPConnection(HOST, port, timeout=PATIENCE)) as connection:
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
-    return False
-
-
-def _complete(port: int, limit: int, prompt: list[int]) -> int:
-    """Read one streamed answer to its end. Returns its length in tokens, as the server counts it."""
-    body = {"prompt": prompt, "max_tokens": limit, "temperature": 0}
-    body |= {"stream": True, "stream_options": {"include_usage": True}}
-    with closing(http.client.HTTPConnection(HOST, port, timeout=PATIENCE)) as connection:
-        connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
-        text = connection.getresponse().read().decode()
-    chunks = [json.loads(line.removeprefix("data: ")) for line in text.split("\n") if line.startswith("data: {")]
-    if not chunks or not chunks[-1].get("usage"):
-        raise RuntimeError(f"The server's answer ends without its usage: {text[-500:]}")
-    return chunks[-1]["usage"]["completion_tokens"]
-
-
-def _generate(model: Any, limit: int, compiled: bool | None, prompt: list[int]) -> int:
-    return len(answer_batch(model, [prompt], method="speculative", max_new_tokens=limit, compile=compiled)[0][0])
-
-
-def _rate(answer: Callable[[list[int]], int], prompts: list[list[int]], clients: int) -> float:
-    """Tokens a second in all, when each client asks again as soon as it has its answer."""
+def _throughput(answer: Callable[[list[int]], int], prompts: list[list[int]], clients: int) -> float:
+    """Return the tokens a second of all clients together, when each asks again as soon as it has its answer."""
     with ThreadPoolExecutor(clients) as pool:
         started = time.perf_counter()
-        return sum(pool.map(answer, prompts)) / (time.perf_counter() - started)
+        tokens = sum(pool.map(answer, prompts))
+        return tokens / (time.perf_counter() - started)
 
 
-def _row(clients: int) -> str:
-    return f"Tokens/s, {clients} client{'s' * (clients > 1)}"
+def _first_token_ms(port: int, prompt: list[int]) -> float:
+    started = time.perf_counter()
+    complete(port, 1, prompt)
+    return 1000 * (time.perf_counter() - started)
 
 
-def _table(runs: dict[str, dict[str, list[float]]], names: list[str]) -> str:
-    def cell(values: list[float] | None) -> str:
+def _throughput_row(clients: int) -> str:
+    return "Tokens/s, 1 client" if clients == 1 else f"Tokens/s, {clients} clients"
+
+
+def _table(runs: Measurements, contenders: list[str]) -> str:
+    def summary(values: list[float] | None) -> str:
         return f"{statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f})" if values else ""
 
-    rows = [
-        [row, *(cell(runs[row].get(name)) for name in names)] for row in sorted(runs, key=(COLD, WARM).__contains__)
-    ]
-    lines = [["Median (range)", *names], ["---"] * (1 + len(names)), *rows]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    latency_rows = [UNCACHED_ROW, CACHED_ROW]
+    throughput_rows = [title for title in runs if title not in latency_rows]
+    rows = []
+    for title in throughput_rows + latency_rows:
+        cells = {name: summary(runs[title].get(name)) for name in contenders}
+        rows.append({"Median (range)": title, **cells})
+    return markdown(rows)

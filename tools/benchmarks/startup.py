@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def peak_bytes() -> int:
-    """This process's largest resident size so far. On Linux, getrusage would start from its parent's."""
+    """Return this process's largest resident size so far. On Linux, getrusage would start from its parent's."""
     if sys.platform == "linux":
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
     import resource
@@ -16,7 +16,7 @@ def peak_bytes() -> int:
 
 
 def import_libraries() -> None:
-    """What every user of a transformers model pays for. transformers imports a class when it is first named."""
+    """Import what every user of transformers pays for. transformers imports a class when it is first named."""
     importlib.import_module("torch")
     for name in ("AutoModelForCausalLM", "AutoTokenizer", "PreTrainedModel"):
         getattr(importlib.import_module("transformers"), name)

@@ -9,21 +9,18 @@ from typing import Any
 
 import torch
 
-from .contenders import Case, Contender, Result, ours, parse, transformers
+from .contenders import Case, Contender, Result, parse
+from .in_torch import torch_contender
 from .models import Loader
 from .startup import import_libraries, peak_bytes
 
-_contender: Contender  # of this worker process
-
-
-def torch_contender(model: Any, spec: str) -> Contender:
-    name, options = parse(spec)
-    options.pop("quantize", None)  # it chose the model
-    return transformers(model, options) if name == "transformers" else ours(model, name, options)
+_contender: Contender
+"""In a worker's process, the contender that it holds."""
 
 
 def load_contender(load: Loader, spec: str) -> Contender:
-    return torch_contender(load(parse(spec)[1].get("quantize")), spec)
+    _, options = parse(spec)
+    return torch_contender(load(options.get("quantize")), spec)
 
 
 def _build(build: Callable[[], Contender], threads: int) -> None:
@@ -37,40 +34,45 @@ def _run(case: Case) -> Result:
 
 
 class Worker:
-    """Holds a contender. Unless `isolated`, it does so in this process, as a model that is only in memory needs.
+    """Holds a contender: in a new process if `isolated`, or else in this one, which a model only in memory needs.
 
-    `usage` has the seconds since an isolated worker began, and its peak resident bytes, at each stage.
+    For each stage of an isolated worker's start, `usage` has the seconds so far and the peak resident bytes.
     """
 
     def __init__(self, isolated: bool) -> None:
-        self.began = time.perf_counter()
-        self.pool = ProcessPoolExecutor(1, get_context("spawn")) if isolated else None
+        self.started = time.perf_counter()
+        self.process = ProcessPoolExecutor(1, get_context("spawn")) if isolated else None
         self.contender: Contender | None = None
         self.usage: dict[str, Any] = {}
 
     def start(self, build: Callable[[], Contender], warm_up: Case, threads: int) -> None:
-        """As far as a first token."""
-        if self.pool:
-            self.pool.submit(import_libraries).result()
-            self.note("import")
-            self.pool.submit(_build, build, threads).result()
+        """Build the contender, and run it as far as its first token."""
+        if self.process:
+            self.process.submit(import_libraries).result()
+            self._record_usage("import")
+            self.process.submit(_build, build, threads).result()
         else:
             self.contender = build()
-        self.run(replace(warm_up, max_new_tokens=1, schema=None) if warm_up.fork_at is None else warm_up)
-        self.note("startup")
+        if warm_up.fork_at is None:  # Rollouts can't stop before their fork.
+            warm_up = replace(warm_up, max_new_tokens=1, schema=None)
+        self.run(warm_up)
+        self._record_usage("startup")
 
     def run(self, case: Case) -> Result:
-        return self.pool.submit(_run, case).result() if self.pool else self.contender(case)  # type: ignore[misc]
+        if self.process:
+            return self.process.submit(_run, case).result()
+        assert self.contender
+        return self.contender(case)
 
-    def note(self, stage: str) -> None:
-        if self.pool:
-            self.usage[f"{stage}_seconds"] = time.perf_counter() - self.began
-            self.usage[f"{stage}_peak_bytes"] = self.peak()
-
-    def peak(self) -> int | None:
-        return self.pool.submit(peak_bytes).result() if self.pool else None
+    def peak_bytes(self) -> int | None:
+        return self.process.submit(peak_bytes).result() if self.process else None
 
     def close(self) -> None:
         self.contender = None
-        if self.pool:
-            self.pool.shutdown()
+        if self.process:
+            self.process.shutdown()
+
+    def _record_usage(self, stage: str) -> None:
+        if self.process:
+            self.usage[f"{stage}_seconds"] = time.perf_counter() - self.started
+            self.usage[f"{stage}_peak_bytes"] = self.peak_bytes()

@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from diffusion_lfm.tools.benchmarks.serving import _complete
+from diffusion_lfm.tools.benchmarks.server_process import complete
 from helpers import PROMPT, new_tokens
 from servers import serve
 
@@ -33,9 +33,9 @@ def prompts(tmp_path):
 
 def test_tokens_are_counted_and_a_refusal_is_no_result(lfm):
     with serve(lfm) as served:
-        assert _complete(served.port, 9, PROMPT) == len(new_tokens(lfm, max_new_tokens=9))
+        assert complete(served.port, 9, PROMPT) == len(new_tokens(lfm, max_new_tokens=9))
         with pytest.raises(RuntimeError, match="over this server's limit"):
-            _complete(served.port, 5000, PROMPT)
+            complete(served.port, 5000, PROMPT)
 
 
 def test_bad_arguments(cli, prompts):

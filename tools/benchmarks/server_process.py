@@ -1,0 +1,66 @@
+"""A server as a child process on loopback, and a client that asks it for a completion."""
+
+import http.client
+import json
+import os
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+HOST = "127.0.0.1"
+TIMEOUT_SECONDS = 600
+"""How long a server may take to start, or to send a chunk."""
+
+
+@contextmanager
+def running_server(command: list[str]) -> Iterator[int]:
+    """Start the command with --host and --port, and yield the port once the server is healthy."""
+    with socket.create_server((HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [*command, "--host", HOST, "--port", str(port)]
+    env = {name: value for name, value in os.environ.items() if name != "DIFFUSION_LFM_API_KEY"}
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log, env=env) as process:
+        try:
+            while not _is_healthy(port):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise RuntimeError(f"{command[0]} did not start:\n{log.read()[-2000:].decode(errors='replace')}")
+                time.sleep(0.2)
+            yield port
+        finally:
+            process.kill()
+
+
+def complete(port: int, max_tokens: int, prompt: list[int]) -> int:
+    """Read one greedy, streamed answer to its end, and return its length in tokens as the server counts it."""
+    request = {
+        "prompt": prompt,
+        "max_tokens": max_tokens,
+        "temperature": 0,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    with _connect(port) as connection:
+        connection.request("POST", "/v1/completions", json.dumps(request), {"Content-Type": "application/json"})
+        text = connection.getresponse().read().decode()
+    chunks = [json.loads(line.removeprefix("data: ")) for line in text.split("\n") if line.startswith("data: {")]
+    if not chunks or not chunks[-1].get("usage"):
+        raise RuntimeError(f"The server's answer ends without its usage: {text[-500:]}")
+    return chunks[-1]["usage"]["completion_tokens"]
+
+
+def _connect(port: int) -> closing[http.client.HTTPConnection]:
+    return closing(http.client.HTTPConnection(HOST, port, timeout=TIMEOUT_SECONDS))
+
+
+def _is_healthy(port: int) -> bool:
+    try:
+        with _connect(port) as connection:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+    except ConnectionError:  # It does not listen yet.
+        return False
