@@ -1,13 +1,14 @@
-"""The version of everything that we store."""
+"""The format versions of the files that we store."""
 
 from typing import Any
 
 FORMAT_VERSION = 1
 BYTES_VERSION = 2
-"""Of a diffusion.safetensors that has matrices in 8 bits."""
+"""A diffusion.safetensors has this version if it holds matrices in 8 bits."""
 
 
 def check_format(version: Any, what: str, newest: int = FORMAT_VERSION) -> None:
+    """Refuse a file that a later release wrote. `what` names it in the error."""
     if not str(version).isdecimal() or int(version) > newest:
         raise OSError(
             f"{what} has format version {version}, and this code reads up to {newest}. "

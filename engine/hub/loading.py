@@ -26,12 +26,14 @@ from ..extras import require
 from ..model.architecture import check_architecture, check_attention
 from ..model.precision import cpu_has_bf16
 from ..model.vision import NO_VISION_ENCODER, is_vision_model
-from .checkpoint import WEIGHTS_NAME, find_file, fingerprint, weight_files
+from .checkpoint import WEIGHTS_NAME
+from .fingerprint import fingerprint
 from .gguf_config import read_config
 from .gguf_file import GGUFError, Header, check_whole, is_gguf, read_header
 from .gguf_tokenizer import read_tokenizer
 from .gguf_weights import read_model
 from .quantizer import Quantizer, check_quantizable, quantized_copy
+from .repository_files import find_file, weight_files
 from .tensor_cache import map_converted
 
 SHARED_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")

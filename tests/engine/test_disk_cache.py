@@ -18,7 +18,7 @@ from diffusion_lfm.engine.backends.native.build import kernels
 from diffusion_lfm.engine.backends.native.kernels import Kernels
 from diffusion_lfm.engine.backends.selftest import SelfTest
 from diffusion_lfm.engine.drafters import timing
-from diffusion_lfm.engine.hub import checkpoint
+from diffusion_lfm.engine.hub import fingerprint
 from diffusion_lfm.engine.model import backbone
 from helpers import PROMPT, backbone_tokens, load, new_tokens, python, run
 
@@ -54,7 +54,7 @@ def site(adapter_folder, tmp_path, monkeypatch):
     repository, done = adapter_folder("lfm2"), Counter()
     base = shutil.copytree(repository.parent / "base", tmp_path / "base")
     monkeypatch.setenv("DIFFUSION_LFM_CACHE", str(tmp_path / "cache"))
-    for module in (backbone, checkpoint):
+    for module in (backbone, fingerprint):
         monkeypatch.setattr(module, "MIN_CACHED_PARAMETERS", 0)
     monkeypatch.setattr(timing, "measure", lambda _, drafter: (PassCosts.estimate(near=0.0123), drafter.costs))
 
@@ -67,7 +67,7 @@ def site(adapter_folder, tmp_path, monkeypatch):
 
         monkeypatch.setattr(owner, name, counted)
 
-    for spied in ((Kernels, "call"), (SelfTest, "_run_reference"), (checkpoint, "_hash_values"), (timing, "measure")):
+    for spied in ((Kernels, "call"), (SelfTest, "_run_reference"), (fingerprint, "_hash_values"), (timing, "measure")):
         count(*spied)
 
     def start(change=lambda model: None):
