@@ -16,8 +16,6 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
-    AutoProcessor,
-    AutoTokenizer,
     GenerationConfig,
 )
 
@@ -35,6 +33,7 @@ from .gguf_weights import read_model
 from .quantizer import Quantizer, check_quantizable, quantized_copy
 from .repository_files import find_file, weight_files
 from .tensor_cache import map_converted
+from .tokenizer import load_processor, load_tokenizer
 
 SHARED_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
 MAX_WIDENED_PARAMETERS = 500_000_000  # parameters
@@ -136,14 +135,14 @@ class Source:
 
     def tokenizer(self, **kwargs: Any) -> Any:
         with self._explained():
-            return AutoTokenizer.from_pretrained(self.name, trust_remote_code=self.trust_code, **self.hub, **kwargs)
+            return load_tokenizer(self.name, self.hub, self.trust_code, kwargs)
 
     def processor(self, **kwargs: Any) -> Any:
         if not is_vision_model(self.whole_config()):
             raise ValueError(NO_VISION_ENCODER)
         require("PIL", "vision")
         with self._explained():
-            return AutoProcessor.from_pretrained(self.name, trust_remote_code=self.trust_code, **self.hub, **kwargs)
+            return load_processor(self.name, self.hub, self.trust_code, kwargs)
 
     def model(self, **kwargs: Any) -> Any:
         check_attention(kwargs.get("attn_implementation"))
