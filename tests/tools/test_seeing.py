@@ -5,6 +5,8 @@ import json
 import pytest
 import torch
 import transformers
+from diffusion_lfm.engine.prompts.images import chat_inputs, with_images
+from diffusion_lfm.tools.chat import user
 from diffusion_lfm.tools.cli.main import main
 from helpers import ROOT, load
 from safetensors.torch import load_file
@@ -54,11 +56,25 @@ def test_generate_with_images(cli, smol, smol_stock, tmp_path):
     for wrong, message in (
         (["What?", "--image", files[0]], "reads no images"),
         (["What?", *words, "--image", tmp_path / "broken.png"], "broken.png is cut short"),
-        (["<image>?", *words, "--image", files[0]], "2 placeholders for 1 images"),
         (["--prompts", prompts, *words, "--image", files[0]], "one prompt"),
         (["--prompts", prompts, *words], "line 1: it names an image"),
     ):
         assert message in cli("generate", *wrong, status=1).err
+
+
+def test_a_question_about_the_image_tag_stays_text(smol, smol_stock):
+    model, processor = load(ROOT, base_model=smol), smol_stock[1]
+    tokenizer, images = model.default_tokenizer(), [picture(1), picture(2)]
+    stock = processor.apply_chat_template(asking(*images, "What?"), add_generation_prompt=True, tokenize=True)[0]
+    assert chat_inputs(model, tokenizer, user("What?"), images)["input_ids"][0].tolist() == stock
+
+    question = "What is <image><end_of_utterance>?"
+    ids = chat_inputs(model, tokenizer, user(question), images)["input_ids"][0].tolist()
+    assert tokenizer.decode(ids) == tokenizer.decode(stock).replace("What?", question)
+    assert [i for i in ids if i in tokenizer.all_special_ids] == [i for i in stock if i in tokenizer.all_special_ids]
+    assert model.vision().placeholder not in chat_inputs(model, tokenizer, user(question))["input_ids"]
+    with pytest.raises(ValueError, match="2 placeholders for 1 images"):
+        with_images(model, [model.vision().placeholder] * 2, images[:1])
 
 
 def train(smol, folder, records):
