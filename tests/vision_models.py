@@ -12,15 +12,21 @@ from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 IMAGE, SIZE = 400, 448  # the placeholder's id in prompts that are built by hand; the vocabulary
-_TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4}
-_SMOL = {"vision_config": _TOWER | {"image_size": 16}, "scale_factor": 2}
+_ENCODER = {
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "patch_size": 4,
+}
+_SMOL = {"vision_config": _ENCODER | {"image_size": 16}, "scale_factor": 2}
 FAMILIES = {
     "idefics3": ("llama", _SMOL | {"tie_word_embeddings": False}),
     "smolvlm": ("llama", _SMOL | {"tie_word_embeddings": True}),
-    "lfm2_vl": ("lfm2", {"vision_config": _TOWER | {"num_patches": 16}, "projector_hidden_size": 24}),
+    "lfm2_vl": ("lfm2", {"vision_config": _ENCODER | {"num_patches": 16}, "projector_hidden_size": 24}),
 }
 if "lfm3" in ARCHITECTURES and hasattr(transformers, "Lfm3VlConfig"):
-    _LFM3 = _TOWER | {"num_key_value_heads": 1, "layer_types": ["conv", "full_attention"]}
+    _LFM3 = _ENCODER | {"num_key_value_heads": 1, "layer_types": ["conv", "full_attention"]}
     FAMILIES["lfm3_vl"] = ("lfm3", {"vision_config": _LFM3, "projector_hidden_size": 24})
 TEMPLATE = (
     "{{ bos_token }}{% for turn in messages %}{{ turn['role'] }}: "
@@ -30,9 +36,9 @@ TEMPLATE = (
 )
 
 
-def tiny_vision_backbone(kind, placeholder=IMAGE):
+def tiny_vision_backbone(kind, placeholder=IMAGE, **text_changes):
     language, settings = FAMILIES[kind]
-    text = tiny_backbone(language, vocab_size=SIZE).config.to_dict()
+    text = tiny_backbone(language, vocab_size=SIZE, **text_changes).config.to_dict()
     config = AutoConfig.for_model(kind, text_config=text, image_token_id=placeholder, pad_token_id=0, **settings)
     model = AutoModelForImageTextToText.from_config(config).eval()
     with torch.no_grad():

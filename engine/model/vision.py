@@ -55,7 +55,7 @@ class _EncodedTile(NamedTuple):
 
 
 class Vision:
-    """A vision model's encoder, with a memo of the tiles that it has read lately. It is valid while the weights stay."""
+    """A vision model's encoder, and a memo of the tiles that it has read lately. It is valid while the weights stay."""
 
     def __init__(self, model: Any) -> None:
         self.model = model

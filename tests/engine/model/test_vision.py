@@ -121,7 +121,16 @@ def test_the_memo_drops_the_longest_unused_image(vision_folder, monkeypatch):
     assert runs == [1, 1, 0, 1, 0, 1]
 
 
-def test_a_changed_tower_is_asked_again(vision_folder):
+def test_an_image_is_remembered_only_within_its_scope():
+    reader = vision.Vision(tiny_vision_backbone("idefics3"))
+    given = inputs("idefics3", [1])
+    images = {name: given[name] for name in ("pixel_values", "pixel_attention_mask")}
+    results = [reader.read(given["input_ids"].tolist(), images, scope) for scope in ("a", "b", None, "a", "b")]
+    assert [result.tower_runs for result in results] == [1, 1, 1, 0, 0]
+    assert all(result.tokens == results[0].tokens for result in results)
+
+
+def test_a_changed_encoder_is_asked_again(vision_folder):
     model, given = load(vision_folder("idefics3") / "adapter"), inputs("idefics3", [1])
     before = tokens(model, given)
     with torch.no_grad():
