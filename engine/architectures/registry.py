@@ -13,6 +13,7 @@ from . import (  # noqa: F401
     mistral,
     qwen2,
     qwen3,
+    smollm3,
     smolvlm,
 )
 from .base import ARCHITECTURES, VISION_FAMILIES, Architecture, VisionFamily
