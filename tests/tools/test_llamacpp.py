@@ -120,3 +120,11 @@ def test_it_is_a_rival_at_a_shape(apart, monkeypatch, tmp_path):
     theirs, ours = json.loads((tmp_path / "lfm2-8b-a1b.json").read_text())["contenders"]
     assert theirs["peak_bytes"] and not ours["peak_bytes"]  # it had a process of its own
     assert [(run["same"], run["tokens"]) for run in ours["runs"]] == [(1, 4)] * 2
+
+
+def test_it_samples_by_the_cases_seed(tmp_path):
+    model = wrap(backbone("llama"))
+    contender = rival(model, tmp_path)
+    sampled = [Case("all", [PROMPT], 8, sampling={"temperature": 0.8, "top_p": 0.95, "seed": n}) for n in (1, 1, 2)]
+    first, again, other = (contender(case).tokens for case in sampled)
+    assert first == again != other

@@ -22,6 +22,14 @@ def add_arguments(parser: ArgumentParser, positive: Callable[[str], int]) -> Non
     add = parser.add_argument
     add("--suite", choices=SUITES, help="a named set of contenders (default: by the input)")
     add("--contender", action="append", metavar="SPEC", help="in place of a suite: transformers, steps,steps=4, ...")
+    add(
+        "--rival",
+        action="append",
+        default=[],
+        metavar="NAME=COMMAND",
+        help="also time the llama-server that this command starts; ratios are to the best llama.cpp or rival",
+    )
+    add("--sampled", nargs="+", default=[], metavar="CATEGORY", help="also time these at temperature 0.8, top_p 0.95")
     add("--every", type=positive, default=1, metavar="N", help="use every Nth prompt")
     add("--max-new-tokens", type=positive, metavar="N", help="default: 128, 256 with --schemas, or the shape's")
     add("--prompt-tokens", type=positive, default=1024, metavar="N", help="of a random prompt (default: 1024)")

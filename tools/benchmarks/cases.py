@@ -18,6 +18,8 @@ from .contenders import Case
 
 SCHEMA_PROMPT = "Give a realistic example of JSON for this schema:\n"
 IMAGE_PROMPT = "Describe this image in detail."
+CHAT_SAMPLING = {"temperature": 0.8, "top_p": 0.95}
+"""How chat clients usually sample."""
 
 
 def prompt_cases(file: Path, tokenizer: Any, every: int, batch_size: int, max_new_tokens: int) -> list[Case]:
@@ -30,6 +32,19 @@ def prompt_cases(file: Path, tokenizer: Any, every: int, batch_size: int, max_ne
         prompts = [prompt_ids(tokenizer, record.question) for record in batch]
         cases.append(Case(category, prompts, max_new_tokens))
     return cases
+
+
+def sampled_cases(cases: list[Case], categories: list[str]) -> list[Case]:
+    """Return the cases of these categories again, to be sampled, each with a seed of its own."""
+    known = sorted({case.category for case in cases})
+    for category in categories:
+        if category not in known:
+            raise ValueError(f"--sampled names {category!r}, and the prompts' categories are {', '.join(known)}.")
+    return [
+        replace(case, category=f"sampled {case.category}", sampling=CHAT_SAMPLING | {"seed": seed})
+        for seed, case in enumerate(cases)
+        if case.category in categories
+    ]
 
 
 def schema_cases(file: Path, tokenizer: Any, every: int, max_new_tokens: int) -> tuple[list[Case], list[str]]:

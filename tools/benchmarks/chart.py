@@ -3,8 +3,7 @@
 from html import escape
 from typing import Any
 
-from .contenders import RIVALS
-from .figures import baselines, speed
+from .figures import baselines, is_llama_cpp, speed
 
 OUR_COLOUR = "#2563eb"
 RIVAL_COLOUR = "#9aa3ad"
@@ -22,10 +21,13 @@ def chart(report: dict[str, Any]) -> str:
     machine = report["machine"]
     title = f"Tokens per second, prefill included ({machine['device']}, {machine['threads']} threads)"
     elements = [f'<text x="16" y="26" font-weight="bold">{escape(title)}</text>']
-    for row, (spec, rate) in enumerate(speeds.items()):
+    for row, entry in enumerate(entries):
+        spec = entry["spec"]
+        rate = speeds[spec]
+        is_rival = is_llama_cpp(entry) or spec.startswith("transformers")
         top = 42 + ROW_HEIGHT * row
         length = LONGEST_BAR * rate / max(speeds.values())
-        colour = RIVAL_COLOUR if spec.startswith(RIVALS) else OUR_COLOUR
+        colour = RIVAL_COLOUR if is_rival else OUR_COLOUR
         decimals = 1 if rate < 100 else 0
         label = f"{rate:.{decimals}f} ({rate / baseline:.1f}x)"
         elements += [

@@ -26,6 +26,12 @@ class Case:
     schema: dict[str, Any] | None = None
     fork_at: str | None = None
     pixels: dict[str, Tensor] = field(default_factory=dict)  # These are the processor's, if the prompt has an image.
+    sampling: dict[str, Any] = field(default_factory=dict)  # It has temperature, top_p and seed, unless greedy.
+
+
+def longest_text(cases: list[Case]) -> int:
+    """Return the most tokens that a prompt and its answer can come to."""
+    return max(len(prompt) + case.max_new_tokens for case in cases for prompt in case.prompts)
 
 
 @dataclass
@@ -36,7 +42,8 @@ class Result:
     """
 
     tokens: list[list[int]] = field(default_factory=list)
-    passes: int = 0
+    text: str | None = None  # A contender that does not tell its ids gives this.
+    passes: int = 0  # It stays 0 where the contender does not tell.
     denoising_passes: int = 0
     steered: int = 0
     weight_bytes: int = 0

@@ -1,8 +1,7 @@
 """Arithmetic on a report. A report has an entry for each contender, and an entry has a run for each case."""
 
+from itertools import takewhile
 from typing import Any
-
-from .suites import NO_FLASH_ATTENTION
 
 Entry = dict[str, Any]
 Runs = list[dict[str, Any]]
@@ -21,10 +20,15 @@ def speed(runs: Runs) -> float:
     return ratio(runs, "tokens", "seconds")
 
 
+def is_llama_cpp(entry: Entry) -> bool:
+    """Whether the contender is llama.cpp's library, or a server given by --rival."""
+    return entry["spec"].startswith("llama.cpp") or "command" in entry
+
+
 def baselines(entries: list[Entry]) -> list[Runs]:
-    """Return the first contender's runs, and those of its twin without flash attention. The faster one counts."""
-    first = entries[0]["spec"]
-    return [entry["runs"] for entry in entries if entry["spec"] in (first, first + NO_FLASH_ATTENTION)]
+    """Return the runs of the llama.cpps that lead the list, or else the first contender's. The fastest counts."""
+    leading = list(takewhile(is_llama_cpp, entries)) or entries[:1]
+    return [entry["runs"] for entry in leading]
 
 
 def prefill(runs: Runs) -> Runs:
@@ -39,8 +43,8 @@ def decoding(runs: Runs) -> Runs:
             "tokens": run["tokens"] - run["answers"],
             "seconds": run["seconds"] - run["first_token"],
             "seconds_in_c": run.get("seconds_in_c", 0),
-            "passes": run["passes"] - 1,
-            "bytes_read": run["bytes_read"] * (1 - 1 / run["passes"]),
+            "passes": max(run["passes"] - 1, 0),
+            "bytes_read": run["bytes_read"] * (1 - 1 / max(run["passes"], 1)),
         }
         for run in runs
     ]

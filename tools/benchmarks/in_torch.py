@@ -40,7 +40,8 @@ class Ours:
 
     def __call__(self, case: Case) -> Result:
         model = self.model
-        options = {"max_new_tokens": case.max_new_tokens, "json_schema": case.schema, **case.pixels, **self.options}
+        options = {"max_new_tokens": case.max_new_tokens, "json_schema": case.schema}
+        options |= {**case.pixels, **case.sampling, **self.options}
         result = Result()
         if self.method == "rollouts":
             output = model.rollouts(**pad_left(case.prompts), fork_at=case.fork_at, **options)
@@ -65,8 +66,6 @@ class Transformers:
     def __init__(self, model: Any, options: dict[str, Any]) -> None:
         self.model = model
         self.options = dict(options)
-        self.options.pop("seed", None)
-        self.options["do_sample"] = bool(options.get("temperature"))
         compiled = self.options.pop("compile", False)
         if compiled:
             self.options |= {"cache_implementation": "static", "max_cache_len": STATIC_CACHE_TOKENS}
@@ -83,6 +82,9 @@ class Transformers:
         result = Result(weight_bytes=decoder_bytes(backbone))
         inputs = {name: torch.tensor(rows, device=device) for name, rows in pad_left(case.prompts).items()}
         inputs |= {name: tensor.to(device) for name, tensor in case.pixels.items()}
+        options = case.sampling | self.options
+        options.pop("seed", None)
+        options["do_sample"] = bool(options.get("temperature"))
         processors = []
         if case.schema is not None:
             processors.append(_grammar_processor(self.model, case.schema))
@@ -94,7 +96,7 @@ class Transformers:
             if case.pixels:
                 patches.enter_context(_timing_vision(backbone, result))
             output = backbone.generate(
-                **inputs, max_new_tokens=case.max_new_tokens, logits_processor=processors, **self.options
+                **inputs, max_new_tokens=case.max_new_tokens, logits_processor=processors, **options
             ).cpu()
         result.end()
         result.tokens = _cut_after_eos(output[:, inputs["input_ids"].shape[1] :], self.model)

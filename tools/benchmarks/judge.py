@@ -45,7 +45,7 @@ class Judge:
             "passes": result.passes,
             "denoising": result.denoising_passes,
             "bytes_read": result.passes * pass_bytes(backbone, bytes_per_weight),
-            "same": sum(answer == other for answer, other in zip(answers, baseline.tokens, strict=True)),
+            "same": self._count_same(result, baseline),
             "healthy": sum(map(is_healthy, answers)),
         }
         if case.pixels:
@@ -58,6 +58,18 @@ class Judge:
             run["valid"] = sum(self._is_valid(answer, case.schema) for answer in finished)
             run["steered"] = result.steered
         return run
+
+    def _count_same(self, result: Result, baseline: Result) -> int:
+        """Count the answers that equal the baseline's: by their ids, or by their text where either lacks ids."""
+        if result.text is None and baseline.text is None:
+            return sum(answer == other for answer, other in zip(result.tokens, baseline.tokens, strict=True))
+        return int(self._text(result) == self._text(baseline))
+
+    def _text(self, result: Result) -> str:
+        if result.text is not None:
+            return result.text
+        tokenizer = self.model.default_tokenizer()
+        return tokenizer.decode(result.tokens[0], skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def _logprob(self, prompt: list[int], answer: list[int]) -> float:
         """Return the answer's total log-probability under the backbone."""

@@ -17,7 +17,7 @@ from torch import Tensor
 from ...engine.extras import require
 from ...engine.files import replacing
 from ..chat import eos_ids
-from .contenders import Case, Result
+from .contenders import Case, Result, longest_text
 from .gguf_writer import FLOATS, write_gguf
 
 TYPES = (*FLOATS, "Q8_0", "Q4_K_M", "Q4_0")
@@ -77,7 +77,7 @@ class Settings:
 
 
 class LlamaCpp:
-    """A loaded GGUF file, which answers a case greedily."""
+    """A loaded GGUF file, which answers cases."""
 
     @classmethod
     def builder(
@@ -85,8 +85,7 @@ class LlamaCpp:
     ) -> Callable[[], "LlamaCpp"]:
         """Write the file, and return what loads it. That does not hold `model`, and can go to another process."""
         file = gguf_file(model.backbone, settings.type, folder)
-        longest = max(len(ids) + case.max_new_tokens for case in cases for ids in case.prompts)
-        return partial(cls, file, eos_ids(model), longest, threads, settings.flash_attention)
+        return partial(cls, file, eos_ids(model), longest_text(cases), threads, settings.flash_attention)
 
     def __init__(self, file: Path, eos: list[int], context_size: int, threads: int, flash_attention: bool) -> None:
         api = self.api = _library()
@@ -123,15 +122,28 @@ class LlamaCpp:
         self._clear_cache()
         return torch.tensor(self._read(prompt + answer[:-1], len(answer)))
 
+    def _sampler(self, sampling: dict[str, Any]) -> Any:
+        """Return llama.cpp's own sampler with our order of steps, or None for greedy decoding."""
+        if not sampling:
+            return None
+        api = self.api
+        chain = api.llama_sampler_chain_init(api.llama_sampler_chain_default_params())
+        api.llama_sampler_chain_add(chain, api.llama_sampler_init_temp(sampling["temperature"]))
+        api.llama_sampler_chain_add(chain, api.llama_sampler_init_top_p(sampling["top_p"], 1))
+        api.llama_sampler_chain_add(chain, api.llama_sampler_init_dist(sampling["seed"]))
+        return chain
+
     def __call__(self, case: Case) -> Result:
         if len(case.prompts) > 1 or case.schema is not None:
             raise ValueError("The llama.cpp contender takes one prompt at a time, and no schema.")
         self._clear_cache()
+        sampler = self._sampler(case.sampling)
         answer: list[int] = []
         result = Result([answer], weight_bytes=self.weight_bytes)
         unread = case.prompts[0]
         while len(answer) < case.max_new_tokens:
-            token = int(self._read(unread).argmax())
+            logits = self._read(unread)
+            token = self.api.llama_sampler_sample(sampler, self.context, -1) if sampler else int(logits.argmax())
             answer.append(token)
             result.saw_token()
             if token in self.eos:
@@ -139,6 +151,8 @@ class LlamaCpp:
             unread = [token]
         result.end()
         result.passes = len(answer)
+        if sampler:
+            self.api.llama_sampler_free(sampler)
         return result
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .figures import Entry, Runs, baselines, decoding, prefill, ratio, speed, total
+from .figures import Entry, Runs, baselines, decoding, is_llama_cpp, prefill, ratio, speed, total
 
 Row = dict[str, str]
 """A table's row, as the text under each column's name."""
@@ -36,7 +36,7 @@ def fidelity_table(report: dict[str, Any]) -> str:
         runs = entry["runs"]
         kl = ratio(runs, "kl", "tokens")
         megabytes = entry["weight_bytes"] / 1e6
-        is_rival = entry["spec"].startswith("llama.cpp")
+        is_rival = is_llama_cpp(entry)
         rows.append(
             {
                 "Contender": _name(entry),
@@ -69,6 +69,10 @@ def _against(value: float, baseline: float | None, style: str) -> str:
     return f"{value:{style}} ({value / baseline:.2f}x)" if baseline else f"{value:{style}}"
 
 
+def _blank_unless(known: bool, columns: Row) -> Row:
+    return columns if known else dict.fromkeys(columns, "")
+
+
 def _mean_milliseconds(runs: Runs, name: str) -> str:
     return f"{1000 * total(runs, name) / len(runs):.0f} ms"
 
@@ -87,9 +91,12 @@ def _overall_row(entry: Entry, rivals: list[Runs], bandwidth: float) -> Row:
     if "tower" in runs[0]:
         row["Tower"] = _mean_milliseconds(runs, "tower")
         row["Prompt"] = _mean_milliseconds(prefill(runs), "seconds")
-    row["Tokens/pass"] = f"{ratio(runs, 'tokens', 'passes'):.2f}"
-    row["Denoising passes"] = f"{total(runs, 'denoising') / len(runs):.0f}"
-    row["Bandwidth"] = f"{ratio(runs, 'bytes_read', 'seconds') / bandwidth:.0%}"
+    pass_columns = {
+        "Tokens/pass": f"{ratio(runs, 'tokens', 'passes'):.2f}",
+        "Denoising passes": f"{total(runs, 'denoising') / len(runs):.0f}",
+        "Bandwidth": f"{ratio(runs, 'bytes_read', 'seconds') / bandwidth:.0%}",
+    }
+    row |= _blank_unless(total(runs, "passes") > 0, pass_columns)
     row["Same text"] = f"{total(runs, 'same')}/{answers}"
     if "logprob" in runs[0]:
         row["Log-probability"] = f"{ratio(runs, 'logprob', 'tokens'):.3f}"
@@ -112,7 +119,8 @@ def _category_row(entry: Entry, rivals: list[Runs]) -> Row:
     row = {"Tokens/s (speed, tokens/pass)": _name(entry)}
     for category, runs in _categories(entry["runs"]).items():
         baseline = max(speed(_categories(rival)[category]) for rival in rivals)
-        row[category] = f"{speed(runs):.1f} ({speed(runs) / baseline:.2f}x, {ratio(runs, 'tokens', 'passes'):.2f})"
+        per_pass = f", {ratio(runs, 'tokens', 'passes'):.2f}" if total(runs, "passes") else ""
+        row[category] = f"{speed(runs):.1f} ({speed(runs) / baseline:.2f}x{per_pass})"
     return row
 
 
@@ -129,18 +137,17 @@ def _phase_row(entry: Entry, rivals: list[Runs], bandwidth: float) -> Row:
     decoding_baseline = max(speed(decoding(rival)) for rival in rivals)
     rounds = decoding(entry["runs"])
     share_in_c = ratio(rounds, "seconds_in_c", "seconds")
-    decoding_columns = {
-        "Decoding tokens/s": _against(speed(rounds), decoding_baseline, ".1f"),
+    speed_column = {"Decoding tokens/s": _against(speed(rounds), decoding_baseline, ".1f")}
+    round_columns = {
         "Round": f"{1000 * ratio(rounds, 'seconds', 'passes'):.2f} ms",
         "Outside C": f"{1 - share_in_c:.1%}" if share_in_c else "",
         "Decoding bandwidth": f"{ratio(rounds, 'bytes_read', 'seconds') / bandwidth:.0%}",
     }
-    if total(rounds, "passes") == 0:
-        decoding_columns = dict.fromkeys(decoding_columns, "")
     return {
         "Contender": _name(entry),
         "Prompt tokens/s": _against(speed(prefill(entry["runs"])), prefill_baseline, ".1f"),
-        **decoding_columns,
+        **_blank_unless(total(rounds, "tokens") > 0, speed_column),
+        **_blank_unless(total(rounds, "passes") > 0, round_columns),
     }
 
 
@@ -157,9 +164,10 @@ def _usage(entry: Entry, stage: str, since: str | None = None) -> str:
 
 
 def _memory_row(entry: Entry, baseline: Entry) -> Row:
+    megabytes = entry["weight_bytes"] / 1e6
     return {
         "Contender": _name(entry),
-        "Weights, MB": _against(entry["weight_bytes"] / 1e6, baseline["weight_bytes"] / 1e6, ".1f"),
+        "Weights, MB": _against(megabytes, baseline["weight_bytes"] / 1e6, ".1f") if megabytes else "",
         "Start-up": _usage(entry, "startup"),
         "Beyond imports": _usage(entry, "startup", since="import"),
         "First start, beyond imports": _usage(entry, "first_startup", since="first_import"),

@@ -12,15 +12,16 @@ import torch
 
 from ...engine.files import write_bytes, write_json
 from ...engine.hub.formats import FORMAT_VERSION
-from .cases import image_cases, prompt_cases, random_cases, rollout_cases, schema_cases
+from .cases import image_cases, prompt_cases, random_cases, rollout_cases, sampled_cases, schema_cases
 from .chart import chart
-from .contenders import RIVALS, Case, parse
+from .contenders import RIVALS, Case, longest_text, parse
 from .fidelity import fidelity
 from .judge import Judge
 from .llamacpp import LlamaCpp, Settings
 from .machine import ReadRates, describe
 from .models import Loader, held_model, random_model, stored_model
 from .report import fidelity_table, tables
+from .rival_server import RivalCommand, RivalServer
 from .shapes import SHAPES
 from .suites import SUITES
 from .timing import Entrant, race
@@ -28,6 +29,8 @@ from .workers import load_contender
 
 NEW_TOKENS = 128
 NEW_TOKENS_UNDER_SCHEMA = 256
+RIVAL_SPARE_CONTEXT = 256
+"""A server stops short of its context's end, and its drafts need room too."""
 
 
 def benchmark(args: Namespace, loading: dict[str, Any], threads: int) -> str:
@@ -58,12 +61,14 @@ class _Benchmark:
         loading = dict(loading)
         quantize = loading.pop("quantize", None)
         self.specs = [_with_flags(spec, args.compile, quantize) for spec in args.contender or SUITES[self.suite]]
+        self.rivals = [RivalCommand.parse(text) for text in args.rival]
         self._check_inputs()
         self.load = self._loader(loading)
 
     def run(self) -> str:
         model = self.load(None)
         cases, refusals = self._cases(model)
+        cases += sampled_cases(cases, self.args.sampled)
         report = {
             "format_version": FORMAT_VERSION,
             "backbone": self.shape_name or model.config.base_model_name_or_path,
@@ -73,7 +78,7 @@ class _Benchmark:
             report["contenders"] = fidelity(model, self.load, self.specs, cases, self.scratch, self.threads)
             return self._save(report, fidelity_table(report))
 
-        entrants = self._entrants(model, cases)
+        entrants = self._rival_entrants(cases) + self._entrants(model, cases)
         device = model.device
         del model  # The workers load their own copies of a stored model.
         report |= self._race(entrants, cases, device)
@@ -97,6 +102,9 @@ class _Benchmark:
             raise ValueError("The fidelity suite reads free answers. Give --prompts in place of --schemas.")
         if self.args.images and (self.suite in ("fidelity", "quality") or self._has("llama.cpp")):
             raise ValueError("--images times transformers and our methods. Leave out llama.cpp, fidelity and quality.")
+        is_timed_text = (self.args.prompts or self.args.random_prompts) and self.suite not in ("fidelity", "quality")
+        if self.rivals and not is_timed_text:
+            raise ValueError("--rival is timed on --prompts or --random-prompts, outside fidelity and quality.")
 
     def _loader(self, loading: dict[str, Any]) -> Loader:
         args = self.args
@@ -130,6 +138,14 @@ class _Benchmark:
         if self._has("rollouts"):
             cases = rollout_cases(cases, model)
         return cases, refusals
+
+    def _rival_entrants(self, cases: list[Case]) -> list[Entrant]:
+        context_size = longest_text(cases) + RIVAL_SPARE_CONTEXT
+        entrants = []
+        for rival in self.rivals:
+            start = partial(RivalServer, rival, context_size, self.threads, endless=self.args.random_prompts)
+            entrants.append(Entrant(rival.name, start, isolated=False, command=rival.words))
+        return entrants
 
     def _entrants(self, model: Any, cases: list[Case]) -> list[Entrant]:
         is_stored = self.shape is None
@@ -165,15 +181,14 @@ class _Benchmark:
     def _judge(self, entrants: list[Entrant], cases: list[Case]) -> list[dict[str, Any]]:
         judge = Judge(self.load(None), with_logprobs=self.suite == "quality")
         baseline = entrants[0].results
-        return [
-            {
-                "spec": entrant.spec,
-                "weight_bytes": entrant.results[0].weight_bytes,
-                **entrant.usage,
-                "runs": list(map(judge, cases, entrant.results, baseline)),
-            }
-            for entrant in entrants
-        ]
+        entries = []
+        for entrant in entrants:
+            entry = {"spec": entrant.spec, "weight_bytes": entrant.results[0].weight_bytes, **entrant.usage}
+            if entrant.command:
+                entry["command"] = entrant.command
+            entry["runs"] = list(map(judge, cases, entrant.results, baseline))
+            entries.append(entry)
+        return entries
 
     def _save(self, report: dict[str, Any], text: str) -> str:
         write_json(self.args.output / f"{self.name}.json", report)

@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from typing import Any
 
 HOST = "127.0.0.1"
 TIMEOUT_SECONDS = 600
@@ -35,22 +36,26 @@ def running_server(command: list[str]) -> Iterator[int]:
             process.kill()
 
 
-def complete(port: int, max_tokens: int, prompt: list[int]) -> int:
-    """Read one greedy, streamed answer to its end, and return its length in tokens as the server counts it."""
-    request = {
-        "prompt": prompt,
-        "max_tokens": max_tokens,
-        "temperature": 0,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
+def stream_completion(port: int, request: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield the chunks of a streamed completion as they arrive. The last one has the usage."""
+    body = json.dumps(request | {"stream": True, "stream_options": {"include_usage": True}})
+    chunk: dict[str, Any] = {}
+    lines = []
     with _connect(port) as connection:
-        connection.request("POST", "/v1/completions", json.dumps(request), {"Content-Type": "application/json"})
-        text = connection.getresponse().read().decode()
-    chunks = [json.loads(line.removeprefix("data: ")) for line in text.split("\n") if line.startswith("data: {")]
-    if not chunks or not chunks[-1].get("usage"):
-        raise RuntimeError(f"The server's answer ends without its usage: {text[-500:]}")
-    return chunks[-1]["usage"]["completion_tokens"]
+        connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+        for line in connection.getresponse():
+            lines.append(line.decode())
+            if line.startswith(b"data: {"):
+                chunk = json.loads(line.removeprefix(b"data: "))
+                yield chunk
+    if not chunk.get("usage"):
+        raise RuntimeError(f"The server's answer ends without its usage: {''.join(lines)[-500:]}")
+
+
+def complete(port: int, max_tokens: int, prompt: list[int]) -> int:
+    """Read one greedy answer to its end, and return its length in tokens as the server counts it."""
+    *_, last_chunk = stream_completion(port, {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0})
+    return last_chunk["usage"]["completion_tokens"]
 
 
 def _connect(port: int) -> closing[http.client.HTTPConnection]:

@@ -1,10 +1,9 @@
-"""Named sets of contenders. Every ratio in a report is to the first contender of its suite.
+"""Named sets of contenders. Ratios are to a suite's first contender, or to the best of the llama.cpps that lead it.
 
 A contender is named by a spec: `transformers`, `llama.cpp`, `rollouts` or one of our methods, with options after
 commas. Ours take generate()'s options and `quantize`. llama.cpp takes `type` and `flash_attention`.
 """
 
-NO_FLASH_ATTENTION = ",flash_attention=false"
 _SAMPLED = "temperature=0.7,seed=0"
 _BLOCKS = "steps,steps=8,block_size=32,prefix_window=null"
 
@@ -12,7 +11,7 @@ _BLOCKS = "steps,steps=8,block_size=32,prefix_window=null"
 def _llama_cpp(file_type: str) -> list[str]:
     """Return llama.cpp with and without flash attention. On a CPU each wins at something, and the faster counts."""
     spec = f"llama.cpp,type={file_type}"
-    return [spec, spec + NO_FLASH_ATTENTION]
+    return [spec, f"{spec},flash_attention=false"]
 
 
 _RIVALS = [
@@ -38,10 +37,10 @@ _REUSE = [
 
 SUITES = {
     "speed": ["transformers", *_llama_cpp("F16"), "autoregressive", "speculative", "speculative,compile=false"],
-    "exact": [*_llama_cpp("F16"), "speculative"],
+    "exact": [*_llama_cpp("F16"), *_llama_cpp("BF16"), "speculative"],
     "int8": [*_llama_cpp("Q8_0"), "speculative,quantize=int8"],
-    "int4": [*_llama_cpp("Q4_0"), "llama.cpp,type=Q4_K_M", "speculative,quantize=int4"],
-    "plain": [*_llama_cpp("F16"), "autoregressive"],
+    "int4": [*_llama_cpp("Q4_0"), *_llama_cpp("Q4_K_M"), "speculative,quantize=int4"],
+    "plain": [*_llama_cpp("F16"), *_llama_cpp("BF16"), "autoregressive"],
     "plain-int8": [*_llama_cpp("Q8_0"), "autoregressive,quantize=int8"],
     "plain-int4": [*_llama_cpp("Q4_0"), "autoregressive,quantize=int4"],
     # This suite is not timed. Each of our contenders is compared with the llama.cpp before it.

@@ -23,6 +23,7 @@ class Entrant:
     isolated: bool  # It runs in a process of its own.
     fills_disk_cache: bool = False  # Its first start leaves files that speed up the next, so both are measured.
     captures_graphs: bool = False  # It captures a CUDA graph for each shape of a pass, when that first occurs.
+    command: list[str] | None = None  # This is how it is started, if it is a server.
     usage: dict[str, Any] = field(default_factory=dict)
     results: list[Result] = field(default_factory=list)
 

@@ -12,6 +12,7 @@ import torch
 from .contenders import Case, Contender, Result, parse
 from .in_torch import torch_contender
 from .models import Loader
+from .rival_server import RivalServer
 from .startup import import_libraries, peak_bytes
 
 _contender: Contender
@@ -68,6 +69,8 @@ class Worker:
         return self.process.submit(peak_bytes).result() if self.process else None
 
     def close(self) -> None:
+        if isinstance(self.contender, RivalServer):
+            self.contender.close()
         self.contender = None
         if self.process:
             self.process.shutdown()
