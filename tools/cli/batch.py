@@ -1,7 +1,8 @@
 """`generate` over a file: batches shared among processes, in the file's order, resumable."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -11,7 +12,8 @@ from accelerate.utils import gather_object
 
 from ...engine.files import write_bytes
 from ..chat import Messages, answer_batch, prompt_ids
-from ..records import Record
+from ..records import Record, read_records
+from ..template import PromptTemplate
 from ..workspace import (
     check_owner,
     chunk_files,
@@ -144,3 +146,22 @@ class Batch:
             warn(f'The token budget ended in {steered} of {total} answers ("steered"): values may be filler. {cure}')
         if unfinished and self.structured:
             warn(f'{unfinished} of {total} answers were cut short or are invalid ("finished": false). {cure}')
+
+
+def answer_file(args: Namespace, options: dict[str, Any], load: Callable[[], tuple[Any, Any]]) -> None:
+    """Answer `args.prompts`. `options` go to generate(), and `load` returns the model and its tokenizer."""
+    template = None if args.prompt_template is None else PromptTemplate(args.prompt_template)
+    records = read_records(args.prompts, template)
+    opening = [{"role": "system", "content": args.system}] if args.system else []
+    chats = [
+        record.question if record.messages[0]["role"] == "system" else opening + record.question for record in records
+    ]
+    names = ("model", "base_model", "base_revision", "dtype", "no_think", "batch_size")
+    settings = {name: getattr(args, name) for name in names} | options | {"compile": bool(args.compile)}
+    settings["schema"] = settings.pop("json_schema", None)
+    batch = Batch(records, chats, settings, options)
+    if args.output:
+        batch.check_output(args.output)
+        batch.save(*load(), args.output)
+    else:
+        batch.print(*load())
