@@ -134,7 +134,7 @@ class Backend(ABC):
         for at in range(len(cache.tokens), len(tokens), self.chunk):
             chunk = tokens[at : at + self.chunk]
             output = self.forward(self.batch([Segment(cache, chunk)]))
-            cache.pool.commit(output, [range(len(chunk))])
+            output.commit([range(len(chunk))])
             yield output.states[: len(chunk)]
 
     def run(self, function: Callable[..., tuple[Tensor, ...]], batch: Batch, *inputs: Tensor) -> tuple[Tensor, ...]:

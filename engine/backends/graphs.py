@@ -109,7 +109,7 @@ class GraphBackend(TorchBackend):
         with self.running():  # or the first tail would differ from all later ones, and cost a compilation
             self._pool = KVPool(backbone.blank_tail(self.ops.dtype), FIRST_CELLS)
         self._recordings: OrderedDict[Hashable, Pass] = OrderedDict()
-        self._capacity = FIRST_CELLS
+        self._generation = self._pool.generation
         self._studio: Any = None  # the stream and the memory that recordings share
         self.costs = PassCosts.estimate(0.002, 0, 0.002, self.costs.experts)  # padding makes the first rows free
 
@@ -132,9 +132,9 @@ class GraphBackend(TorchBackend):
     def run(self, function: Pass, batch: Batch, *inputs: Tensor) -> tuple[Tensor, ...]:
         if not batch.padded or batch.pool is not self._pool:
             return super().run(function, batch, *inputs)
-        if self._capacity != batch.pool.capacity:  # the stores are about to move
+        if self._generation != batch.pool.generation:  # the stores have moved, or are about to
             self._recordings.clear()
-            self._capacity, self._studio = batch.pool.capacity, None
+            self._generation, self._studio = batch.pool.generation, None
         dimensions, held, table = batch.dimensions, batch.pool, torch.from_numpy(batch.table)
         key = function.__qualname__, dimensions, *(tensor.shape for tensor in inputs)
         if key not in self._recordings:

@@ -176,7 +176,7 @@ class SelfTest:
                 replayed.append(_errors(*both))
             output = backend.forward(batch, probe)
             probe("hidden states", output.states.flatten(1))
-            cache.pool.commit(output, [[] if canvas else path])
+            output.commit([[] if canvas else path])
             return output.hidden(0)
 
         read(FIRST_READ)

@@ -13,7 +13,7 @@ from ..model.cues import MATCH_LENGTHS, as_text, copy_cues, next_cues
 from ..model.denoiser import DENOISED, TARGET_TEMPERATURE, Denoiser, Network
 from ..model.description import Norm
 from .base import Drafter
-from .draft import Draft, rank, sampling
+from .draft import Draft, rank, sampling_inputs
 from .pacing import DraftCosts, Pacer
 
 BLIND_STEPS = 6
@@ -85,7 +85,7 @@ class AdapterDrafter(Drafter):
         for text, draft in zip(texts, drafts, strict=True):
             recent = draft.context[MATCH_LENGTHS[-1] - SEARCHED :]
             text[-len(recent) :] = recent
-        noisy = sampling(drafts, BLIND_STEPS, device, TARGET_TEMPERATURE)
+        noisy = sampling_inputs(drafts, BLIND_STEPS, device, TARGET_TEMPERATURE)
         (blocks,) = self.backend.run(
             self._blind, batch, _last(batch), upload(rows, device), upload(texts, device), *noisy
         )

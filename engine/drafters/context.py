@@ -13,7 +13,7 @@ from .memory import Memory, SharedMemory
 from .pacing import DraftCosts, Pacer
 
 CONTEXT = "context"
-LONGEST = 12
+DRAFT_LENGTH = 12
 """The default `block_size`."""
 
 

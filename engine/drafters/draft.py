@@ -182,7 +182,9 @@ def rank(logits: Tensor, ids: Tensor | None = None) -> Tensor:
     return torch.stack([(top.indices if ids is None else ids.gather(-1, top.indices)).float(), top.values], dim=-2)
 
 
-def sampling(drafts: Sequence[Draft], slots: int, device: torch.device, sharpness: float = 1.0) -> tuple[Tensor, ...]:
+def sampling_inputs(
+    drafts: Sequence[Draft], slots: int, device: torch.device, sharpness: float = 1.0
+) -> tuple[Tensor, ...]:
     """Nothing if all are greedy. Else factors [drafts, 1] and noise [drafts, slots, vocabulary] for their logits."""
     noises = [torch.stack([draft.noise(at) for at in range(slots)]) if draft.noise else None for draft in drafts]
     like = next((noise for noise in noises if noise is not None), None)

@@ -7,7 +7,7 @@ import torch
 from ..backends.base import Backend
 from ..model.batch import MASK, Segment
 from .base import Drafter
-from .draft import Draft, rank, sampling
+from .draft import Draft, rank, sampling_inputs
 from .pacing import DraftCosts, Pacer
 
 
@@ -26,10 +26,10 @@ class MergedDrafter(Drafter):
         segments = [Segment(draft.cache, draft.unread + [MASK] * draft.limit, canvas=draft.limit) for draft in drafts]
         output = backend.forward(backend.batch(segments))
         states = [output.hidden(i, unread[i] - self.shift)[: draft.limit] for i, draft in enumerate(drafts)]
-        output.batch.pool.commit(output, [list(range(count)) for count in unread])
+        output.commit([list(range(count)) for count in unread])
         limits = [draft.limit for draft in drafts]
         for draft, logits in zip(drafts, backend.logits(torch.cat(states)).split(limits), strict=True):
-            if noisy := sampling([draft], draft.limit, backend.device):
+            if noisy := sampling_inputs([draft], draft.limit, backend.device):
                 logits = logits * noisy[0] + noisy[1][0]
             ranked.append(rank(logits))
         blocks = iter(torch.cat(ranked).tolist())

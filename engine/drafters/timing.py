@@ -70,7 +70,7 @@ def measure(backend: Backend, drafter: Drafter) -> tuple[PassCosts, DraftCosts]:
     with cache.pool.lock, backend.running():
         output = backend.forward(backend.batch([Segment(cache, ids[:CONTEXT])]))
         drafter.observe(output)
-        cache.pool.commit(output, [range(CONTEXT)])
+        output.commit([range(CONTEXT)])
         started = time.perf_counter()
         while len(passes) < SWEEPS or time.perf_counter() < started + SECONDS:
             check(1)  # straight after the longest pass, this takes up to a fifth longer than in decoding

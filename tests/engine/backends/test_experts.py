@@ -2,7 +2,7 @@ import pytest
 import torch
 from diffusion_lfm.engine.backends import experts
 from diffusion_lfm.engine.backends.ops import Ops
-from diffusion_lfm.engine.model.description import describe_layer
+from diffusion_lfm.engine.model.description import describe_layers
 from helpers import DEVICE, tiny_backbone
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -27,7 +27,9 @@ def test_every_product_equals_transformers_loop_in_calls_that_do_not_grow(groupe
         backbone.set_experts_implementation("eager")
         layer, x = backbone.model.layers[2], torch.randn(rows, 32, device=DEVICE)
         layer.feed_forward.expert_bias.uniform_(-0.2, 0.2)
-        mix = experts.mixture(describe_layer(layer, None).feed_forward, Ops(DEVICE, torch.float32))
+        mix = experts.mixture(
+            describe_layers(backbone.model.layers, backbone.config)[2].feed_forward, Ops(DEVICE, torch.float32)
+        )
         with Counting() as counting:
             found = mix(x)
         calls.append(counting.calls)

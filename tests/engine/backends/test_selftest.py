@@ -269,6 +269,28 @@ def test_no_stale_packed_copy(adapter_folder, change):
     assert new_tokens(model) == new_tokens(model, compile=False) == backbone_tokens(model) != before[0]
 
 
+@pytest.mark.parametrize("how", ["merge", "optimiser", "inference tensors", "new module"])
+def test_weights_that_change_behind_our_back_give_no_stale_text(how):
+    """A merge is written as peft writes it: through `.data`, where torch counts nothing."""
+    with torch.inference_mode(how == "inference tensors"):
+        model = wrap(tiny_backbone("llama"))
+    options = {"method": "autoregressive", "max_new_tokens": 12}
+    before, engine = new_tokens(model, **options), model.engine()
+    assert model.engine() is engine
+    feed_forward = model.backbone.model.layers[1].mlp
+    weight = feed_forward.down_proj.weight
+    update = on_device(torch.randn(32, 2) @ torch.randn(2, 40))
+    if how == "optimiser":
+        weight.grad = update
+        torch.optim.SGD([weight], lr=1).step()
+    elif how == "new module":
+        feed_forward.down_proj = torch.nn.Linear(40, 32, bias=False, device=DEVICE)
+    else:
+        with torch.inference_mode(how == "inference tensors"):
+            weight.data.add_(update)
+    assert new_tokens(model, **options) == backbone_tokens(model, max_new_tokens=12) != before
+
+
 @pytest.mark.parametrize("error", [None, RuntimeError, KeyboardInterrupt])
 @pytest.mark.parametrize("cached", [True, False])
 def test_the_backbone_is_unchanged_by_a_call(adapter_folder, method, error, cached):

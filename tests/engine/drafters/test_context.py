@@ -8,7 +8,6 @@ from weakref import WeakSet
 
 import pytest
 import torch
-from diffusion_lfm.engine import runtime
 from diffusion_lfm.engine.backends.base import PassCosts
 from diffusion_lfm.engine.backends.torch_backend import TorchBackend
 from diffusion_lfm.engine.drafters import memory
@@ -17,6 +16,7 @@ from diffusion_lfm.engine.drafters.draft import Draft, Node
 from diffusion_lfm.engine.drafters.history import History
 from diffusion_lfm.engine.drafters.memory import Memory, SharedMemory
 from diffusion_lfm.engine.drafters.pacing import Pacer
+from diffusion_lfm.engine.hub.drafters import adapter
 from helpers import (
     CONFORMANCE,
     EOS,
@@ -237,7 +237,7 @@ def test_copies_and_a_trained_drafters_guesses_share_a_tree(loaded):
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.3, "seed": 3}, {"pacing": False}], ids=str)
 def test_a_large_backbones_adapter_draws_on_earlier_requests(adapter_folder, options, monkeypatch):
     alone = run(load(adapter_folder("lfm2")), **LONG, **options)
-    monkeypatch.setattr(runtime, "WORTH_RECALLING", 0)
+    monkeypatch.setattr(adapter, "MIN_PARAMETERS_FOR_CONTEXT", 0)
     model = load(adapter_folder("lfm2"))
     *_, last = outputs = [run(model, **LONG, **options) for _ in range(3)]
     assert all(torch.equal(output.sequences, alone.sequences) for output in outputs)

@@ -10,7 +10,7 @@ from diffusion_lfm.engine.backends.native import backend as native
 from diffusion_lfm.engine.backends.native.abi import Format
 from diffusion_lfm.engine.backends.torch_backend import TorchBackend
 from diffusion_lfm.engine.drafters.draft import Draft
-from diffusion_lfm.engine.hub import dspark
+from diffusion_lfm.engine.hub.drafters import dspark
 from helpers import (
     CONFORMANCE,
     EOS,

@@ -1,0 +1,1 @@
+"""How each drafter is recognised, loaded and built for a backend. `registry.py` lists them."""

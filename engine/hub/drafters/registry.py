@@ -1,0 +1,65 @@
+"""The registry of drafters: those that `drafter=` can name, and which one drafts when it is left out."""
+
+import json
+from typing import Any
+
+from ...drafters.context import CONTEXT
+from ..additions import Additions
+from ..checkpoint import find_file
+from ..loading import Source
+from .adapter import BorrowedAdapter, TrainedAdapter
+from .base import LoadedDrafter
+from .context import Context
+from .dspark import BlockWeights
+from .merged import MergedCheckpoint
+
+DEFAULT_ORDER: tuple[type[LoadedDrafter], ...] = (
+    MergedCheckpoint,  # the backbone itself was trained to fill a canvas
+    TrainedAdapter,  # an adapter that was trained for these very weights
+    BorrowedAdapter,  # a shipped adapter whose backbone has this shape and vocabulary
+    Context,  # which needs no training, and so always applies
+)
+"""With `drafter` left out, the first of these that applies drafts."""
+
+IN_REPOSITORIES: dict[str, type[LoadedDrafter]] = {
+    "Diffusion LFM": BorrowedAdapter,
+    "DFlash or DSpark": BlockWeights,
+}
+"""What a repository that `drafter=` names can hold, under the names that messages use."""
+
+
+def default_drafter(additions: Additions) -> LoadedDrafter:
+    for kind in DEFAULT_ORDER:
+        drafter = kind.by_default(additions)
+        if drafter is not None:
+            return drafter
+    raise AssertionError("The last drafter in DEFAULT_ORDER must always apply.")
+
+
+def named_drafter(name: str, hub: dict[str, Any], backbone: Source) -> tuple[LoadedDrafter, str]:
+    """Load what `drafter=` names, without fetching any code. Also returns the name that finds it from any folder."""
+    if name == CONTEXT:
+        return Context(), name
+    repository = Source.at(name, None, hub)
+    config = _read_config(repository)
+    for kind in IN_REPOSITORIES.values():
+        if kind.recognises(config):
+            return kind.load(repository, config, backbone), repository.name
+    architecture = next(iter(config.get("architectures") or ()), "model of no stated architecture")
+    raise ValueError(f"The drafter {repository.name} is a {architecture}, which can't draft. {_cure()}")
+
+
+def _read_config(repository: Source) -> dict[str, Any]:
+    try:
+        file = find_file(repository.name, "config.json", repository.hub)
+        if file is None:
+            raise OSError("it has no config.json")
+        return dict(json.loads(file.read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise OSError(
+            f"The drafter {repository.name} can't be downloaded or read ({type(error).__name__}: {error}). {_cure()}"
+        ) from error
+
+
+def _cure() -> str:
+    return f"Give the Hub id or folder of a whole {', '.join(IN_REPOSITORIES)} repository."
