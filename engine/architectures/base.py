@@ -13,19 +13,21 @@ from .plans import LayerPlan
 class GGUFMetadata(Protocol):
     """A GGUF file's facts about its model. Keys leave out the architecture's prefix, and values are checked."""
 
-    layer_count: int
     norm_eps: float
     rope: dict[str, Any]  # as transformers' `rope_parameters`
     is_convolution: list[bool]  # for each layer
 
-    def count(self, key: str, default: int | None = None) -> int:
-        """A positive integer."""
+    def count(self, key: str, default: int | None = None, may_be_zero: bool = False) -> int:
+        """A positive integer. Without a default, the file must have it."""
 
     def number(self, key: str, default: float | None = None) -> float:
         """A positive float."""
 
     def flags(self, key: str) -> list[bool]:
         """One flag for each layer."""
+
+    def has_key(self, key: str) -> bool:
+        """Whether the file has this key."""
 
     def has_tensor(self, suffix: str) -> bool:
         """Whether any tensor's name ends so."""

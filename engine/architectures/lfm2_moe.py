@@ -45,9 +45,8 @@ class Lfm2Moe(Lfm2):
             raise metadata.unsupported(f"a choice of {experts_per_token} among {expert_count} experts")
         if metadata.count("expert_gating_func") != _SIGMOID:
             raise metadata.unsupported("a router that does not score with a sigmoid")
-        layers = range(metadata.layer_count)
         return hybrid_settings(metadata) | {
-            "num_dense_layers": sum(metadata.has_tensor(f"blk.{index}.ffn_up.weight") for index in layers),
+            "num_dense_layers": metadata.count("leading_dense_block_count", 0, may_be_zero=True),
             "num_experts": expert_count,
             "num_experts_per_tok": experts_per_token,
             "moe_intermediate_size": metadata.count("expert_feed_forward_length"),

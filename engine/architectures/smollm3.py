@@ -20,5 +20,7 @@ class SmolLM3(Llama):
         return replace(super().attention(config, index), rotary=bool(config.no_rope_layers[index]))
 
     def gguf_settings(self, metadata: GGUFMetadata) -> dict[str, Any]:
-        # A file does not record the interval, and llama.cpp always takes 4.
-        return super().gguf_settings(metadata) | {"no_rope_layer_interval": 4}
+        settings = super().gguf_settings(metadata)
+        if metadata.has_key("attention.rope_pattern"):  # older files lack it, and mean the class's default
+            settings["no_rope_layers"] = [int(rotates) for rotates in metadata.flags("attention.rope_pattern")]
+        return settings

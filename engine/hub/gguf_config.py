@@ -1,99 +1,142 @@
-"""What a GGUF file's metadata says about its model, as transformers' config."""
+"""Turning a GGUF file's metadata into transformers' config. Each architecture's file adds its own settings."""
 
 from typing import Any
 
 import numpy as np
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
-from .gguf_file import GGUFError, Header, damaged
-from .gguf_tokenizer import ends_of_turn, special_id
+from ..architectures.base import Architecture
+from ..architectures.registry import GGUF_ARCHITECTURES
+from .gguf_file import GGUFError, Header, damaged, unsupported
+from .gguf_special_tokens import end_of_generation_ids, special_id
 
-ARCHITECTURES = ("llama", "lfm2")
-
-
-def unsupported(cause: str) -> GGUFError:
-    return GGUFError(f"It has {cause}, which is not read from GGUF. Give base_model= the model's safetensors instead.")
+_MIN_TENSORS_PER_LAYER = 8
+_DEFAULT_ROPE_THETA = 1e4
+_MAX_NUMBER = 1e12
+_MAX_CONTEXT = 1 << 31
+_YARN_KEYS = ("type", "factor", "original_context_length", "finetuned")
+_OPTIONAL_FEATURES = ("expert_count", "attention.sliding_window")
+"""Keys that change what a model computes. A file that has one is refused unless its architecture reads it."""
 
 
 def read_config(header: Header) -> Any:
     name = header.get("general.architecture", str)
-    if name not in ARCHITECTURES:
-        raise unsupported(f"the architecture {name[:40]!r} and not {' or '.join(ARCHITECTURES)}")
-    for key in ("expert_count", "attention.sliding_window"):
-        if header.get(f"{name}.{key}", int, 0):
-            raise unsupported(f"{name}.{key}")
+    architecture = _find_architecture(name)
     if not header.get(f"{name}.attention.causal", bool, True):
         raise unsupported("attention that is not causal")
+    metadata = _Metadata(header, name)
+    settings = _shared_settings(header, metadata) | architecture.gguf_settings(metadata)
+    for key in _OPTIONAL_FEATURES:
+        if key not in metadata.counts_read and header.get(f"{name}.{key}", int, 0):
+            raise unsupported(f"{name}.{key}")
+    return AutoConfig.for_model(architecture.model_type, **settings)
 
-    def count(key: str, *default: int) -> int:
-        return header.positive(f"{name}.{key}", int, *default)
 
-    layers = header.positive(f"{name}.block_count", int, most=len(header.tensors) // 8)  # a layer has 8 or more
-    hidden, heads = count("embedding_length"), count("attention.head_count")
-    head_dim = count("attention.key_length", hidden // heads)
-    if head_dim % 2 or head_dim != count("rope.dimension_count", head_dim):
-        raise unsupported("a partial rotary embedding")
-    kv_heads = _kv_heads(header, f"{name}.attention.head_count_kv", layers, heads)
+def _find_architecture(name: str) -> Architecture:
+    architecture = GGUF_ARCHITECTURES.get(name)
+    if architecture is None:
+        raise unsupported(f"the architecture {name[:40]!r} and not one of {', '.join(sorted(GGUF_ARCHITECTURES))}")
+    if architecture.model_type not in CONFIG_MAPPING:
+        raise GGUFError(f"This version of transformers has no {name!r} architecture. Run: pip install -U transformers")
+    return architecture
+
+
+class _Metadata:
+    """The keys under a file's architecture name. It is the `GGUFMetadata` that an architecture's file reads."""
+
+    def __init__(self, header: Header, prefix: str) -> None:
+        self.header = header
+        self.prefix = prefix
+        self.counts_read: set[str] = set()
+        most_layers = len(header.tensors) // _MIN_TENSORS_PER_LAYER
+        self.layer_count = header.positive(f"{prefix}.block_count", int, most=most_layers)
+        self.heads = self.count("attention.head_count")
+        self.kv_heads = self._kv_heads()
+        self.is_convolution = [count == 0 for count in self.kv_heads]
+        self.norm_eps = self.number("attention.layer_norm_rms_epsilon")
+        self.rope = self._rope()
+
+    def count(self, key: str, default: int | None = None, may_be_zero: bool = False) -> int:
+        self.counts_read.add(key)
+        if may_be_zero and self.header.get(f"{self.prefix}.{key}", int, default) == 0:
+            return 0
+        return self.header.positive(f"{self.prefix}.{key}", int, default)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return self.header.positive(f"{self.prefix}.{key}", float, default, most=_MAX_NUMBER)
+
+    def flags(self, key: str) -> list[bool]:
+        values = self.header.get(f"{self.prefix}.{key}", np.ndarray)
+        if len(values) != self.layer_count:
+            raise damaged(f"{self.prefix}.{key} does not fit {self.layer_count} layers")
+        return values.astype(bool).tolist()
+
+    def has_key(self, key: str) -> bool:
+        return f"{self.prefix}.{key}" in self.header.metadata
+
+    def has_tensor(self, suffix: str) -> bool:
+        return any(name.endswith(suffix) for name in self.header.tensors)
+
+    def unsupported(self, feature: str) -> Exception:
+        return unsupported(feature)
+
+    def _kv_heads(self) -> list[int]:
+        """The number of key and value heads in each layer. A file has one number for all layers, or a list."""
+        key = f"{self.prefix}.attention.head_count_kv"
+        stored = self.header.metadata.get(key, self.heads)
+        is_list = isinstance(stored, np.ndarray) and len(stored) == self.layer_count
+        counts = stored.tolist() if is_list else [stored] * self.layer_count
+        if any(type(count) is not int for count in counts) or max(counts) < 1 or self.heads % max(counts):
+            raise damaged(f"{key} does not fit {self.layer_count} layers of {self.heads} heads")
+        return counts
+
+    def _rope(self) -> dict[str, Any]:
+        """The rotary embedding's settings. Llama 3's scaling is not among them, as it is the tensor rope_freqs."""
+        rope = {"rope_type": "default", "rope_theta": self.number("rope.freq_base", _DEFAULT_ROPE_THETA)}
+        scaling = self.header.get(f"{self.prefix}.rope.scaling.type", str, "linear")
+        if scaling not in ("none", "linear", "yarn"):
+            raise unsupported(f"the rotary scaling {scaling[:40]!r}")
+        # Older files have another name for the factor.
+        factor_key = "rope.scaling.factor" if self.has_key("rope.scaling.factor") else "rope.scale_linear"
+        if scaling == "none" or self.header.get(f"{self.prefix}.{factor_key}", float, 0.0) in (0, 1):
+            return rope
+        rope |= {"rope_type": scaling, "factor": self.number(factor_key)}
+        if scaling == "yarn":
+            self._refuse_other_yarn_keys()
+            rope["original_max_position_embeddings"] = self.count("rope.scaling.original_context_length")
+        return rope
+
+    def _refuse_other_yarn_keys(self) -> None:
+        start = f"{self.prefix}.rope.scaling."
+        for key in sorted(self.header.metadata):
+            if key.startswith(start) and key.removeprefix(start) not in _YARN_KEYS:
+                raise unsupported(key)
+
+
+def _shared_settings(header: Header, metadata: _Metadata) -> dict[str, Any]:
+    """The settings that have the same names in every architecture's config."""
+    hidden_size = metadata.count("embedding_length")
     embedding = header.tensors.get("token_embd.weight")
-    if embedding is None or embedding.shape[1:] != (hidden,) or hidden % heads:
-        raise damaged(f"token_embd.weight, {heads} heads and a width of {hidden} do not fit together")
-    size, eps = embedding.shape[0], header.positive(f"{name}.attention.layer_norm_rms_epsilon", float)
-    settings = {
-        "vocab_size": size,
-        "hidden_size": hidden,
-        "intermediate_size": count("feed_forward_length"),
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": max(kv_heads),
+    if embedding is None or embedding.shape[1:] != (hidden_size,) or hidden_size % metadata.heads:
+        raise damaged(f"token_embd.weight, {metadata.heads} heads and a width of {hidden_size} do not fit together")
+    head_dim = metadata.count("attention.key_length", hidden_size // metadata.heads)
+    if head_dim % 2 or head_dim != metadata.count("rope.dimension_count", head_dim):
+        raise unsupported("a partial rotary embedding")
+    vocab_size = embedding.shape[0]
+    end_ids = end_of_generation_ids(header, vocab_size)
+    return {
+        "vocab_size": vocab_size,
+        "hidden_size": hidden_size,
+        "intermediate_size": metadata.count("feed_forward_length"),
+        "num_hidden_layers": metadata.layer_count,
+        "num_attention_heads": metadata.heads,
+        "num_key_value_heads": max(metadata.kv_heads),
         "head_dim": head_dim,
-        "max_position_embeddings": header.positive(f"{name}.context_length", int, most=1 << 31),
-        "rope_parameters": _rope(header, name),
+        "max_position_embeddings": header.positive(f"{metadata.prefix}.context_length", int, most=_MAX_CONTEXT),
+        "rope_parameters": metadata.rope,
         "tie_word_embeddings": "output.weight" not in header.tensors,
-        "bos_token_id": special_id(header, "bos", size),
-        "eos_token_id": ends_of_turn(header, size),
-        "pad_token_id": special_id(header, "padding", size),
+        "bos_token_id": special_id(header, "bos", vocab_size),
+        "eos_token_id": end_ids[0] if len(end_ids) == 1 else end_ids or None,
+        "pad_token_id": special_id(header, "padding", vocab_size),
         "dtype": "float32",
     }
-
-    def has(suffix: str) -> bool:
-        return any(tensor.endswith(suffix) for tensor in header.tensors)
-
-    if name == "llama":
-        settings |= {"rms_norm_eps": eps, "attention_bias": has(".attn_q.bias"), "mlp_bias": has(".ffn_up.bias")}
-    else:
-        settings |= {
-            "norm_eps": eps,
-            "layer_types": ["full_attention" if own else "conv" for own in kv_heads],
-            "conv_L_cache": count("shortconv.l_cache"),
-            "conv_bias": has(".shortconv.conv.bias"),
-            "block_auto_adjust_ff_dim": False,  # the file has the adjusted width
-        }
-    return AutoConfig.for_model(name, **settings)
-
-
-def _kv_heads(header: Header, key: str, layers: int, heads: int) -> list[int]:
-    """For each layer. A convolution has none."""
-    found = header.metadata.get(key, heads)
-    counts = found[: layers + 1].tolist() if isinstance(found, np.ndarray) else [found] * layers
-    if len(counts) != layers or any(type(one) is not int for one in counts) or max(counts) < 1 or heads % max(counts):
-        raise damaged(f"{key} does not fit {layers} layers of {heads} heads")
-    return counts
-
-
-def _rope(header: Header, name: str) -> dict[str, Any]:
-    """Llama 3's scaling is not here: it is the tensor rope_freqs."""
-    prefix = f"{name}.rope.scaling"
-    rope = {"rope_type": "default", "rope_theta": header.positive(f"{name}.rope.freq_base", float, 1e4, most=1e12)}
-    kind = header.get(f"{prefix}.type", str, "linear")
-    if kind not in ("none", "linear", "yarn"):
-        raise unsupported(f"the rotary scaling {kind[:40]!r}")
-    key = f"{prefix}.factor" if f"{prefix}.factor" in header.metadata else f"{name}.rope.scale_linear"  # its old name
-    if kind == "none" or header.get(key, float, 0.0) in (0, 1):
-        return rope
-    rope |= {"rope_type": kind, "factor": header.positive(key, float)}
-    if kind == "yarn":
-        read = (f"{prefix}.{key}" for key in ("type", "factor", "original_context_length", "finetuned"))
-        if others := {key for key in header.metadata if key.startswith(prefix)}.difference(read):
-            raise unsupported(min(others))
-        rope["original_max_position_embeddings"] = header.positive(f"{prefix}.original_context_length", int)
-    return rope

@@ -1,6 +1,6 @@
-"""A GGUF file's header, with every count and size checked against the file.
+"""Reading a GGUF file's header: its metadata, and where each tensor lies. Every count is checked against the file.
 
-The `gguf` package's reader trusts those, and makes an array of each token, which takes many seconds.
+The `gguf` package's reader trusts those counts, and makes an array of each token, which takes many seconds.
 """
 
 import math
@@ -10,27 +10,40 @@ import struct
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..extras import require
 
 HEADER_LIMIT = 64 << 20
-"""Bytes. A vocabulary of 128,000 tokens takes 8 MB."""
-MOST_ENTRIES = 1 << 16
-_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_STRING, _ARRAY = 8, 9
-_LENGTH = struct.Struct("<Q")
+"""The most bytes that a header may take. A vocabulary of 128,000 tokens takes 8 MB."""
+MAX_ENTRIES = 1 << 16
+"""The most tensors, and the most keys, that a file may have."""
+
+_MAX_RANK = 4
+_MAX_NAME_LENGTH = 256
+_DEFAULT_ALIGNMENT = 32
+# GGUF numbers the types of its values. These are the `struct` codes of the numeric ones.
+_NUMBER_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING = 8
+_ARRAY = 9
+_STRING_LENGTH = struct.Struct("<Q")
 _REQUIRED = object()
 
 
 class GGUFError(Exception):
-    """The cause and the cure. Whoever knows the file's name adds it."""
+    """Says why a file can't be used, and what to do. The caller that knows the file's name adds it."""
 
 
 def damaged(cause: str) -> GGUFError:
     return GGUFError(f"It is cut short or damaged: {cause}. Download or copy it again.")
+
+
+def unsupported(feature: str) -> GGUFError:
+    return GGUFError(
+        f"It has {feature}, which is not read from GGUF. Give base_model= the model's safetensors instead."
+    )
 
 
 def is_gguf(name: str | Path) -> bool:
@@ -38,27 +51,31 @@ def is_gguf(name: str | Path) -> bool:
 
 
 def check_whole(name: str, parts: int = 1) -> None:
+    """Refuse one part of a split file, which is known by its name or by the number of parts in its header."""
     if parts > 1 or re.search(r"-\d{5}-of-(?!00001)\d{5}\.gguf$", name):
         raise GGUFError("It is one part of a split file. Join the parts: llama-gguf-split --merge FIRST_PART OUT.gguf")
 
 
 @dataclass(frozen=True)
-class Stored:
-    """Where a tensor lies."""
+class StoredTensor:
+    """Where a tensor lies in its file, and in which type."""
 
-    kind: Any  # a gguf.GGMLQuantizationType
-    shape: tuple[int, ...]  # in torch's order
+    type: Any  # a gguf.GGMLQuantizationType
+    shape: tuple[int, ...]  # in torch's order, which is the reverse of the file's
     start: int
-    size: int
+    size: int  # in bytes
 
 
 @dataclass(frozen=True)
 class Header:
+    """All of a GGUF file but its tensors' values."""
+
     path: Path
-    metadata: dict[str, Any]  # an array is a list of strings, or numpy's of numbers
-    tensors: dict[str, Stored]
+    metadata: dict[str, Any]  # an array of strings is a list, and an array of numbers is numpy's
+    tensors: dict[str, StoredTensor]
 
     def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
+        """A value of the metadata, which must have the type `kind`. Without a default, it must be there."""
         value = self.metadata.get(key, default)
         if value is _REQUIRED:
             raise damaged(f"it has no {key}")
@@ -66,58 +83,78 @@ class Header:
             raise damaged(f"{key} has the type {type(value).__name__}")
         return value
 
-    def positive(self, key: str, kind: type, default: Any = _REQUIRED, most: float = 1 << 24) -> Any:
-        value = self.get(key, kind, default)
+    def positive(self, key: str, kind: type, default: Any = None, most: float = 1 << 24) -> Any:
+        """A number of the metadata, which must be above 0 and at most `most`."""
+        value = self.get(key, kind, _REQUIRED if default is None else default)
         if not 0 < value <= most:
             raise damaged(f"{key} is {value}")
         return value
 
 
 class _Cursor:
-    def __init__(self, content: Any) -> None:
-        self.content, self.at, self.end = content, 0, min(len(content), HEADER_LIMIT)
+    """Reads a header's values one after another, and never beyond the file's end or `HEADER_LIMIT`."""
 
-    def overrun(self) -> GGUFError:
-        return damaged(f"its header goes on beyond byte {self.end}")
+    def __init__(self, content: Any) -> None:
+        self.content = content
+        self.position = 0
+        self.end = min(len(content), HEADER_LIMIT)
+
+    def _check_room(self, size: int) -> None:
+        if size > self.end - self.position:
+            raise damaged(f"its header goes on beyond byte {self.end}")
 
     def take(self, size: int) -> bytes:
-        if size > self.end - self.at:
-            raise self.overrun()
-        self.at += size
-        return self.content[self.at - size : self.at]
+        self._check_room(size)
+        self.position += size
+        return self.content[self.position - size : self.position]
 
-    def numbers(self, codes: str) -> tuple[Any, ...]:
+    def unpack(self, codes: str) -> tuple[Any, ...]:
         return struct.unpack(f"<{codes}", self.take(struct.calcsize(f"<{codes}")))
 
     def string(self) -> str:
-        return self.take(*_LENGTH.unpack(self.take(8))).decode(errors="replace")
+        (length,) = _STRING_LENGTH.unpack(self.take(_STRING_LENGTH.size))
+        return self.take(length).decode(errors="replace")
 
     def value(self) -> Any:
-        (kind,), count = self.numbers("I"), None
-        if kind == _ARRAY:
-            kind, count = self.numbers("IQ")
-        if kind == _STRING:
-            if count and 8 * count > self.end - self.at:
-                raise self.overrun()
-            return self.string() if count is None else [self.string() for _ in range(count)]
-        if kind not in _NUMBERS:
-            raise damaged(f"its header has a value of the unknown type {kind}")
-        dtype = np.dtype(f"<{_NUMBERS[kind]}")
-        return (
-            self.numbers(_NUMBERS[kind])[0]
-            if count is None
-            else np.frombuffer(self.take(count * dtype.itemsize), dtype)
-        )
+        (value_type,) = self.unpack("I")
+        if value_type == _ARRAY:
+            return self._array()
+        if value_type == _STRING:
+            return self.string()
+        return self.unpack(_number_code(value_type))[0]
+
+    def _array(self) -> Any:
+        item_type, count = self.unpack("IQ")
+        if item_type == _STRING:
+            self._check_room(count * _STRING_LENGTH.size)
+            return [self.string() for _ in range(count)]
+        dtype = np.dtype(f"<{_number_code(item_type)}")
+        return np.frombuffer(self.take(count * dtype.itemsize), dtype)
+
+
+def _number_code(value_type: int) -> str:
+    if value_type not in _NUMBER_CODES:
+        raise damaged(f"its header has a value of the unknown type {value_type}")
+    return _NUMBER_CODES[value_type]
+
+
+class _TensorEntry(NamedTuple):
+    """A line of the header's list of tensors, before it is checked."""
+
+    offset: int  # from the start of the data, which follows the header
+    name: str
+    shape: tuple[int, ...]
+    type_number: int
 
 
 def read_header(path: Path) -> Header:
-    """The config, the weights and the tokenizer share one reading."""
-    found = path.stat()
-    return _read(path, found.st_size, (found.st_ino, found.st_mtime_ns, found.st_ctime_ns))
+    """The latest result is kept while its file is unchanged, as the config, weights and tokenizer all need it."""
+    status = path.stat()
+    return _read(path, status.st_size, (status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
 
 
 @lru_cache(maxsize=1)
-def _read(path: Path, size: int, version: tuple[int, ...]) -> Header:
+def _read(path: Path, file_size: int, file_version: tuple[int, ...]) -> Header:
     with path.open("rb") as file:
         start = file.read(24)
         if start.startswith(b"version https://git-lfs"):
@@ -125,47 +162,66 @@ def _read(path: Path, size: int, version: tuple[int, ...]) -> Header:
         if not start.startswith(b"GGUF"):
             raise damaged("it does not begin with GGUF")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            return _parse(path, _Cursor(content), size)
+            return _parse(path, _Cursor(content), file_size)
 
 
-def _parse(path: Path, cursor: _Cursor, size: int) -> Header:
-    _, version, tensors, keys = cursor.numbers("4sIQQ")
+def _parse(path: Path, cursor: _Cursor, file_size: int) -> Header:
+    _, version, tensor_count, key_count = cursor.unpack("4sIQQ")
     if version not in (2, 3):
         raise GGUFError(f"It has version {version}, and only little-endian 2 and 3 are read. Use another file.")
-    if max(tensors, keys) > MOST_ENTRIES:
-        raise damaged(f"it claims {tensors} tensors and {keys} keys")
-    header = Header(path, {cursor.string(): cursor.value() for _ in range(keys)}, {})
+    if max(tensor_count, key_count) > MAX_ENTRIES:
+        raise damaged(f"it claims {tensor_count} tensors and {key_count} keys")
+    header = Header(path, metadata={}, tensors={})
+    for _ in range(key_count):
+        key = cursor.string()
+        header.metadata[key] = cursor.value()
     check_whole("", header.get("split.count", int, 1))
-    entries = [_entry(cursor) for _ in range(tensors)]
-    alignment = header.positive("general.alignment", int, 32)
+    entries = [_read_entry(cursor) for _ in range(tensor_count)]
+    alignment = header.positive("general.alignment", int, _DEFAULT_ALIGNMENT)
     if alignment % 8:
         raise damaged(f"general.alignment is {alignment}")
-    end = first = cursor.at + -cursor.at % alignment
-    for offset, name, shape, number in sorted(entries):
-        kind, length = _layout(name, shape, number)
-        if first + offset != end + -end % alignment or name in header.tensors:
-            raise damaged(f"{name} does not follow the tensor before it, or comes twice")
-        header.tensors[name], end = Stored(kind, shape, first + offset, length), first + offset + length
-        if end > size:
-            raise damaged(f"{name} ends at byte {end}, and the file has {size}")
+    header.tensors.update(_locate(entries, cursor.position, alignment, file_size))
     return header
 
 
-def _entry(cursor: _Cursor) -> tuple[int, str, tuple[int, ...], int]:
-    name, (rank,) = cursor.string(), cursor.numbers("I")
-    if not 1 <= rank <= 4 or len(name) > 256:
+def _read_entry(cursor: _Cursor) -> _TensorEntry:
+    name = cursor.string()
+    (rank,) = cursor.unpack("I")
+    if not 1 <= rank <= _MAX_RANK or len(name) > _MAX_NAME_LENGTH:
         raise damaged("its list of tensors can't be read")
-    *shape, number, offset = cursor.numbers(f"{rank}QIQ")
-    return offset, name, tuple(shape[::-1]), number
+    *shape, type_number, offset = cursor.unpack(f"{rank}QIQ")
+    return _TensorEntry(offset, name, tuple(reversed(shape)), type_number)
 
 
-def _layout(name: str, shape: tuple[int, ...], number: int) -> tuple[Any, int]:
-    """A tensor's type, and its size in bytes."""
+def _locate(entries: list[_TensorEntry], header_end: int, alignment: int, file_size: int) -> dict[str, StoredTensor]:
+    """Each tensor must start at the first aligned byte after the one before it, and end within the file."""
+    tensors: dict[str, StoredTensor] = {}
+    data_start = _round_up(header_end, alignment)
+    end = data_start
+    for entry in sorted(entries):
+        tensor = _stored_tensor(entry, data_start)
+        if tensor.start != _round_up(end, alignment) or entry.name in tensors:
+            raise damaged(f"{entry.name} does not follow the tensor before it, or comes twice")
+        end = tensor.start + tensor.size
+        if end > file_size:
+            raise damaged(f"{entry.name} ends at byte {end}, and the file has {file_size}")
+        tensors[entry.name] = tensor
+    return tensors
+
+
+def _round_up(position: int, alignment: int) -> int:
+    return (position + alignment - 1) // alignment * alignment
+
+
+def _stored_tensor(entry: _TensorEntry, data_start: int) -> StoredTensor:
     gguf = require("gguf", "gguf")
-    if number not in gguf.GGML_QUANT_SIZES:
-        raise GGUFError(f"{name} has the unknown type {number}. Upgrade gguf, or use a Q4_0, Q8_0 or Q4_K_M file.")
-    kind = gguf.GGMLQuantizationType(number)
-    values, size = gguf.GGML_QUANT_SIZES[kind]
-    if 0 in shape or shape[-1] % values:
-        raise damaged(f"{name} has the shape {shape}, which {kind.name} can't hold")
-    return kind, math.prod(shape) // values * size
+    if entry.type_number not in gguf.GGML_QUANT_SIZES:
+        raise GGUFError(
+            f"{entry.name} has the unknown type {entry.type_number}. Upgrade gguf, or use a Q4_0, Q8_0 or Q4_K_M file."
+        )
+    tensor_type = gguf.GGMLQuantizationType(entry.type_number)
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[tensor_type]
+    if 0 in entry.shape or entry.shape[-1] % block_size:
+        raise damaged(f"{entry.name} has the shape {entry.shape}, which {tensor_type.name} can't hold")
+    size = math.prod(entry.shape) // block_size * block_bytes
+    return StoredTensor(tensor_type, entry.shape, data_start + entry.offset, size)

@@ -4,11 +4,19 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from helpers import ROOT, load, tiny_backbone, tiny_tokenizer
 
 gguf = pytest.importorskip("gguf")
 Type = gguf.GGMLQuantizationType
 REPOSITORY = ROOT / "tests/format-1/repository"
+IDS = torch.tensor(np.random.RandomState(0).randint(384, size=(1, 40)), dtype=torch.long)
+MIXED = ["Q4_0", "F16", "Q8_0", "Q5_0", "BF16", "Q4_1", "F32"]
+
+
+def error(actual, expected):
+    """The median token's relative error."""
+    return float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median().detach())
 
 
 def small_backbone(kind, **changes):
@@ -16,6 +24,19 @@ def small_backbone(kind, **changes):
     own = {"rms_norm_eps": 1e-3} if kind == "llama" else {"norm_eps": 1e-3, "conv_bias": False}
     rope = {"rope_type": "default", "rope_theta": 500.0}
     return tiny_backbone(kind, **{"hidden_size": 64, "intermediate_size": 96, "rope_parameters": rope} | own | changes)
+
+
+def scaled(name):
+    """A Llama with a scaled rotary embedding, and the arguments with which `write` says so in its file."""
+    rope = {"rope_type": name, "rope_theta": 500.0, "factor": 4.0}
+    rope |= {} if name == "linear" else {"original_max_position_embeddings": 512 if name == "yarn" else 32}
+    rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0} if name == "llama3" else {}
+    model = small_backbone("llama", rope_parameters=rope)
+    if name == "llama3":
+        factors = small_backbone("llama").model.rotary_emb.inv_freq / model.model.rotary_emb.inv_freq
+        return model, {"tensors": {"rope_freqs.weight": (factors.numpy(), Type.F32)}}
+    told = {"type": name, "factor": 4.0, "original_context_length": rope.get("original_max_position_embeddings")}
+    return model, {"metadata": {f"llama.rope.scaling.{key}": value for key, value in told.items()}}
 
 
 def load_gguf(file, **options):

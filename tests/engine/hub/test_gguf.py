@@ -1,23 +1,22 @@
-"""GGUF files give the weights that transformers reads from them, and the logits that llama.cpp computes."""
+"""GGUF files give the weights that transformers reads from them, however they are named."""
 
 import copy
 import json
 import os
 import pickle
 import shutil
-from contextlib import closing
 
 import numpy as np
 import pytest
 import torch
-from diffusion_lfm.engine.hub import gguf_file, gguf_weights
+from diffusion_lfm.engine.hub import gguf_file, gguf_tensors
 from diffusion_lfm.engine.hub.loading import GGUFSource, Source
 from diffusion_lfm.engine.model.backbone import Backbone
 from diffusion_lfm.tokenization_diffusion_lfm import DiffusionLFMTokenizer
 from diffusion_lfm.tools.cli.main import main
 from diffusion_lfm.tools.training.recipe import Recipe
 from diffusion_lfm.tools.training.run import train
-from gguf_files import REPOSITORY, Type, gguf, load_gguf, small_backbone, write
+from gguf_files import IDS, MIXED, REPOSITORY, Type, error, gguf, load_gguf, scaled, small_backbone, write
 from helpers import EOS, PROMPT, ROOT, backbone_tokens, load, new_tokens, python, run
 from mock_hub import TOKEN, MockHub
 from transformers.modeling_gguf_pytorch_utils import load_gguf_checkpoint
@@ -27,21 +26,8 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:.*was not trained for the backbone"),
     pytest.mark.slow,
 ]
-IDS = torch.randint(384, (1, 40), generator=torch.Generator().manual_seed(0))
-MIXED = ["Q4_0", "F16", "Q8_0", "Q5_0", "BF16", "Q4_1", "F32"]
+DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
-
-
-def error(found, expected):
-    """The median token's, relative."""
-    return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median().detach())
-
-
-def llama_cpp_logits(file):
-    llama_cpp = pytest.importorskip("llama_cpp", reason="llama-cpp-python is not installed")
-    with closing(llama_cpp.Llama(str(file), logits_all=True, n_ctx=64, n_threads=1, verbose=False)) as model:
-        model.eval(IDS[0].tolist())
-        return torch.tensor(model.scores[None, : IDS.shape[1]])
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +50,7 @@ def test_floats_keep_their_values_and_their_size(tmp_path, architecture, changes
     model = load_gguf(write(tmp_path / "a.gguf", original, kind)).backbone
     torch.testing.assert_close(model(IDS).logits, original(IDS).logits, atol=1e-4, rtol=1e-4)
     assert model.dtype == torch.float32
-    assert {one.dtype for one in model.state_dict().values() if one.ndim == 2} == {gguf_weights.FLOATS[kind]}
+    assert {one.dtype for one in model.state_dict().values() if one.ndim == 2} == {DTYPES[kind]}
     ours, theirs = Backbone(model), Backbone(original)
     assert ours.active_parameters == theirs.active_parameters
     torch.testing.assert_close(ours.head_rows(IDS[0]), theirs.head_rows(IDS[0]))
@@ -98,7 +84,7 @@ def test_matrices_are_views_of_the_file(tmp_path, kind):
 
 @pytest.mark.parametrize("kind", ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q4_1", "Q5_1", "IQ4_NL", "IQ4_XS", "TQ2_0"])
 def test_other_types_are_held_in_8_bits(tmp_path, kind, monkeypatch):
-    monkeypatch.setattr(gguf_weights, "_PIECE", 768)
+    monkeypatch.setattr(gguf_tensors, "_WEIGHTS_PER_STEP", 768)
     count, size = gguf.GGML_QUANT_SIZES[Type[kind]]
     blocks = np.random.default_rng(0).integers(0, 256, (256 * 1024 // count, size), dtype=np.uint8)
     with np.errstate(all="ignore"):
@@ -112,19 +98,6 @@ def test_other_types_are_held_in_8_bits(tmp_path, kind, monkeypatch):
     assert (off <= (0 if kind == "IQ4_NL" else half_a_step)).all()
 
 
-def scaled(name):
-    """A Llama with a scaled rotary embedding, and what its file says about that."""
-    rope = {"rope_type": name, "rope_theta": 500.0, "factor": 4.0}
-    rope |= {} if name == "linear" else {"original_max_position_embeddings": 512 if name == "yarn" else 32}
-    rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0} if name == "llama3" else {}
-    model = small_backbone("llama", rope_parameters=rope)
-    if name == "llama3":
-        factors = small_backbone("llama").model.rotary_emb.inv_freq / model.model.rotary_emb.inv_freq
-        return model, {"tensors": {"rope_freqs.weight": (factors.numpy(), Type.F32)}}
-    told = {"type": name, "factor": 4.0, "original_context_length": rope.get("original_max_position_embeddings")}
-    return model, {"metadata": {f"llama.rope.scaling.{key}": value for key, value in told.items()}}
-
-
 @pytest.mark.parametrize("name", ["llama3", "linear", "yarn"])
 def test_a_scaled_rotary_embedding(tmp_path, name):
     original, told = scaled(name)
@@ -133,18 +106,9 @@ def test_a_scaled_rotary_embedding(tmp_path, name):
     assert new_tokens(model) == backbone_tokens(model)
 
 
-@pytest.mark.parametrize(("kind", "limit"), [("F32", 0.005), ("Q4_0", 0.03), ("Q8_0", 0.03), (MIXED, 0.04)])
-@pytest.mark.parametrize("name", ["llama", "lfm2", "llama3", "yarn"])
-def test_the_logits_are_those_of_llama_cpp(tmp_path, name, kind, limit):
-    """Its cache has 16 bits, and inputs that differ by that much may round to other bytes."""
-    original, told = (small_backbone(name), {}) if name in ("llama", "lfm2") else scaled(name)
-    file = write(tmp_path / "a.gguf", original, kind, **told)
-    assert error(load_gguf(file)(IDS).logits, llama_cpp_logits(file)) < limit
-
-
 def test_a_mixed_file_decodes_and_survives_a_copy(file):
     model = load_gguf(file)
-    assert model.self_test() and model.generation_config.eos_token_id == EOS
+    assert model.self_test() and model.generation_config.eos_token_id == [EOS, 4]  # 4 is <|endoftext|>
     assert new_tokens(model, use_cache=False) == backbone_tokens(model)
     pickled = pickle.dumps(model.backbone)
     assert len(pickled) < 2 * file.stat().st_size

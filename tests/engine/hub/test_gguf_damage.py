@@ -49,9 +49,10 @@ def test_damaged_bytes(file, tmp_path, change, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architecture": "qwen2"}, "'qwen2' and not llama or lfm2.*safetensors"),
+        ({"architecture": "phi3"}, "'phi3' and not one of lfm2.*safetensors"),
         ({"metadata": {"split.count": 3}}, "llama-gguf-split --merge"),
         ({"metadata": {"llama.expert_count": 8}}, "llama.expert_count"),
+        ({"metadata": {"llama.attention.sliding_window": 8}}, "llama.attention.sliding_window"),
         ({"metadata": {"llama.attention.causal": False}}, "not causal"),
         ({"metadata": {"llama.rope.dimension_count": 8}}, "partial rotary"),
         ({"metadata": {"llama.rope.scaling.type": "longrope"}}, "'longrope'"),
