@@ -1,4 +1,8 @@
-"""The search for a short way from a position in a grammar to a valid end. It is greedy, and goes byte by byte."""
+"""The search for a closing: a short text that leads from a position in a grammar to a valid end.
+
+The search is greedy, and goes byte by byte. It takes the bytes that the grammar forces, and where there is a choice, it
+takes the first allowed byte of an order that favours ending things.
+"""
 
 import copy
 import time
@@ -10,101 +14,140 @@ from .scanner import BACKSLASH, QUOTE, JsonScanner
 from .vocabulary import Vocabulary
 
 MAX_CHOICES = 1024
+BASE_CHOICES = 32
+CHOICES_PER_TOKEN_OF_ROOM = 4
 MAX_BYTES = 1 << 16
-MAX_SECONDS = 0.5  # of CPU. Only a grammar with thousands of branches open at once is slow enough to meet this
+MAX_CPU_SECONDS = 0.5  # only a grammar with thousands of branches open at once is slow enough to meet this
 
-# The order in which bytes are tried: inside a string or a regex, and then outside JSON's strings.
+# These orders are tried inside a string or a regex.
 _COMMON = b"0a1A.@-_:/bcdefghijklmnopqrstuvwxyz23456789BCDEFGHIJKLMNOPQRSTUVWXYZ!#$%"
 _TEXT = _COMMON + b"&'()*+,;<=>?[]^`{|}~\" "
 _AWKWARD = bytes([BACKSLASH, *range(32), *range(127, 256)])
+_PADDING = b"a0A"
+# These orders are tried between JSON's strings.
 _PUNCTUATION = b"}]),: "  # the parenthesis ends a tool call
 _DIGITS = b"0123456789"
-_VALUES = b'"ntf.-[{' + _TEXT  # containers last, or a recursive schema would never end
-_PADDING = b"a0A"
-# Digits count as one byte, and so do the letters of a case.
-_FAMILY = [next((low for low, high in (b"09", b"az", b"AZ") if low <= byte <= high), byte) for byte in range(256)]
+_VALUE_STARTS = b'"ntf.-[{' + _TEXT  # containers come last, or a recursive schema would never end
+
+
+def _family_of(byte: int) -> int:
+    """Return the byte that stands for this one's family. The digits are one family, and so is each case of letters."""
+    for first, last in (b"09", b"az", b"AZ"):
+        if first <= byte <= last:
+            return first
+    return byte
+
+
+_FAMILY = [_family_of(byte) for byte in range(256)]
 
 
 class Search:
     """One attempt. Its cost is bounded by `room`, the tokens that the closing may have, and by the limits above."""
 
     def __init__(self, matcher: Any, vocabulary: Vocabulary, scanner: JsonScanner | None, room: int) -> None:
-        # A copy: a hard regex can use up the matcher's fuel, which breaks it for good.
-        self.matcher, self.vocabulary, self.scanner = matcher.deep_copy(), vocabulary, copy.copy(scanner)
-        self.single = vocabulary.single_bytes
-        self.choices, self.most_choices = 0, min(MAX_CHOICES, 32 + 4 * room)
-        self.space = min(MAX_BYTES, max(room, 1) * vocabulary.longest)
-        self.end = self.single.get(QUOTE, 0) if scanner else vocabulary.tokens.eos_token
-        self.order = _TEXT
-        self.in_value, self.in_all = Counter[int](), Counter[int]()  # families chosen in this value; bytes in all
+        self._matcher = matcher.deep_copy()  # a hard regex can use up a matcher's fuel, which breaks it for good
+        self._vocabulary = vocabulary
+        self._scanner = copy.copy(scanner)
+        self._token_of_byte = vocabulary.single_bytes
+        self._end_token = self._token_of_byte.get(QUOTE, 0) if scanner else vocabulary.tokens.eos_token
+        self._order = _TEXT
+        self._bytes_left = min(MAX_BYTES, max(room, 1) * vocabulary.longest)
+        self._max_choices = min(MAX_CHOICES, BASE_CHOICES + CHOICES_PER_TOKEN_OF_ROOM * room)
+        self._chosen_in_value: Counter[int] = Counter()  # by family, since the present JSON value began
+        self._chosen_in_all: Counter[int] = Counter()  # by byte
+        self.choices = 0
 
     def run(self, order: bytes | None) -> list[int] | None:
-        """The closing, if one is found."""
-        matcher, text, self.order = self.matcher, b"", order or _TEXT
-        deadline = time.thread_time() + MAX_SECONDS
-        while self.choices < self.most_choices and not matcher.is_accepting() and time.thread_time() < deadline:
+        """Return the closing's tokens, if one is found. `order` replaces the usual order of bytes in a string."""
+        self._order = order or _TEXT
+        matcher = self._matcher
+        text = b""
+        deadline = time.thread_time() + MAX_CPU_SECONDS
+        while self.choices < self._max_choices and not matcher.is_accepting() and time.thread_time() < deadline:
             self.choices += 1
             step = matcher.compute_ff_bytes() or self._choose()
-            if matcher.is_error() or not step or len(step) > self.space or not self.single.keys() >= set(step):
+            if matcher.is_error() or not self._can_write(step):
                 break
-            matcher.consume_tokens([self.single[byte] for byte in step])
-            text, self.space = text + step, self.space - len(step)
-            if self.scanner:
-                self.scanner.feed(step)
-        return self.vocabulary.tokens.tokenize_bytes(text) if matcher.is_accepting() else None
+            matcher.consume_tokens([self._token_of_byte[byte] for byte in step])
+            text += step
+            self._bytes_left -= len(step)
+            if self._scanner:
+                self._scanner.feed(step)
+        return self._vocabulary.encode(text) if matcher.is_accepting() else None
 
     def other_order(self) -> bytes | None:
-        """After a failure, the order that puts last what kept being chosen, such as the tag of a recursive branch."""
-        order = bytes(sorted(self.order, key=self.in_all.__getitem__))
-        return order if self.choices >= self.most_choices and order != self.order else None
+        """After a search that ran out of choices, suggest an order that puts last what kept being chosen.
 
-    def _fits(self, *tokens: int) -> bool:
-        return self.matcher.validate_tokens(list(tokens)) == len(tokens)
+        That may be the tag of a recursive branch, for example.
+        """
+        order = bytes(sorted(self._order, key=lambda byte: self._chosen_in_all[byte]))
+        return order if self.choices >= self._max_choices and order != self._order else None
 
-    def _first(self, order: bytes, *then: int) -> bytes:
-        return next((bytes([b]) for b in order if b in self.single and self._fits(self.single[b], *then)), b"")
+    def _can_write(self, step: bytes) -> bool:
+        return 0 < len(step) <= self._bytes_left and set(step) <= self._token_of_byte.keys()
+
+    def _allows(self, *tokens: int) -> bool:
+        return self._matcher.validate_tokens(list(tokens)) == len(tokens)
+
+    def _first_allowed(self, order: bytes, *following_tokens: int) -> bytes:
+        """Return the first byte of `order` that may come next, with the `following_tokens` after it, or else b""."""
+        for byte in order:
+            if byte in self._token_of_byte and self._allows(self._token_of_byte[byte], *following_tokens):
+                return bytes([byte])
+        return b""
 
     def _choose(self) -> bytes:
-        if self.scanner and not self.scanner.in_string:
-            return self._between_strings()
-        if self.scanner and not self.scanner.escaped and self._first(b'"'):
+        if self._scanner and not self._scanner.in_string:
+            return self._choose_between_strings()
+        if self._scanner and not self._scanner.escaped and self._first_allowed(b'"'):
             return b'"'
-        # A pattern is unfinished. Prefer bytes that finish it, then separators not tried yet: they end loops.
-        if step := self._first(_COMMON, self.end) or self._padding():
-            return step
-        step = self._first(bytes(sorted(self.order, key=lambda byte: self.in_value[_FAMILY[byte]])) + _AWKWARD)
-        self.in_value.update(_FAMILY[byte] for byte in step)
-        self.in_all.update(step)
+        return self._choose_in_pattern()
+
+    def _choose_between_strings(self) -> bytes:
+        punctuation = self._first_allowed(_PUNCTUATION)
+        if punctuation:
+            self._chosen_in_value.clear()
+            return punctuation
+        # The digits take turns, because a number above 0 can't be reached by zeros alone.
+        digits = bytes(sorted(_DIGITS, key=lambda digit: self._chosen_in_value[digit]))
+        step = self._first_allowed(digits + _VALUE_STARTS)
+        self._chosen_in_value.update(step)
         return step
 
-    def _between_strings(self) -> bytes:
-        if step := self._first(_PUNCTUATION):
-            self.in_value.clear()
-        else:  # digits take turns: a number above 0 can't be reached by zeros alone
-            self.in_value.update(step := self._first(bytes(sorted(_DIGITS, key=self.in_value.__getitem__)) + _VALUES))
+    def _choose_in_pattern(self) -> bytes:
+        """Prefer bytes that finish the pattern. Then prefer a family that has not been tried, which may end a loop."""
+        finishing = self._first_allowed(_COMMON, self._end_token) or self._padding()
+        if finishing:
+            return finishing
+        least_tried_first = bytes(sorted(self._order, key=lambda byte: self._chosen_in_value[_FAMILY[byte]]))
+        step = self._first_allowed(least_tried_first + _AWKWARD)
+        self._chosen_in_value.update(_FAMILY[byte] for byte in step)
+        self._chosen_in_all.update(step)
         return step
 
     def _padding(self) -> bytes:
-        """A run of one byte that finishes a string which is only too short. It takes few tokens, and one choice."""
-        if self.in_value:  # tried at the value's first choice
+        """Return a run of one byte that finishes a string which is only too short. It counts as a single choice."""
+        if self._chosen_in_value:  # padding was already tried at this value's first choice
             return b""
-        for byte in filter(self.single.__contains__, _PADDING):
-            if length := self._run_to_end(self.single[byte]):
-                return bytes([byte]) * length
+        for byte in _PADDING:
+            if byte in self._token_of_byte:
+                length = self._repeats_to_end(self._token_of_byte[byte])
+                if length:
+                    return bytes([byte]) * length
         return b""
 
-    def _run_to_end(self, token: int) -> int:
-        """How many times a token must be repeated before the end fits, or 0. By doubling, then bisection."""
+    def _repeats_to_end(self, token: int) -> int:
+        """Return how often a token must be repeated before the end may follow, or 0 if that never happens."""
 
-        def ends(length: int) -> bool:
-            return self._fits(*[token] * length, self.end)
+        def may_end_after(length: int) -> bool:
+            return self._allows(*[token] * length, self._end_token)
 
         length = 1
-        while length < self.space:
-            wanted = min(2 * length, self.space)
-            length = self.matcher.validate_tokens([token] * wanted)
-            if length and ends(length):
-                return bisect_left(range(length), True, lo=1, key=ends)
-            if length < wanted:
+        while length < self._bytes_left:
+            doubled = min(2 * length, self._bytes_left)
+            length = self._matcher.validate_tokens([token] * doubled)
+            if length and may_end_after(length):
+                return bisect_left(range(length), True, lo=1, key=may_end_after)
+            if length < doubled:
                 break
         return 0

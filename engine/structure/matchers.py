@@ -1,4 +1,4 @@
-"""llguidance, set up the same way for every grammar."""
+"""llguidance, set up the same way for every grammar. A matcher is its object for a position in a grammar."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -7,11 +7,13 @@ from functools import cache
 from typing import Any
 
 from ..extras import require
+from .callbacks import call_guarded, run_callback
 
 # Fixed separators double the forced tokens.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # A row of the parser holds several items for each key or branch that may come next. The limits also cap a step's time.
 _LIMITS = {"max_items_in_row": 200_000, "step_max_items": 500_000, "verbose_errors": False}
+_MAX_QUOTED_CHARACTERS = 300
 
 
 def llguidance() -> Any:
@@ -20,7 +22,7 @@ def llguidance() -> Any:
 
 @dataclass(frozen=True)
 class _Tokenizer:
-    """What `TokenizerWrapper` reads."""
+    """A tokenizer with the attributes that llguidance's `TokenizerWrapper` reads."""
 
     tokens: Sequence[bytes]
     special_token_ids: Sequence[int]
@@ -29,20 +31,27 @@ class _Tokenizer:
     bos_token_id: None = None
 
     def __call__(self, text: bytes) -> list[int]:
-        return self.encode(text)
+        return run_callback(self.encode, text)
 
 
 def make_tokenizer(
     spellings: Sequence[bytes], special: Sequence[int], eos: Sequence[int], encode: Callable[[bytes], list[int]]
 ) -> Any:
-    wrapper = llguidance().TokenizerWrapper(_Tokenizer(spellings, special, eos[0], encode))
-    return llguidance().LLTokenizer(wrapper, eos_token=list(eos))
+    """Make llguidance's tokenizer. It calls `encode` back for masks and forced tokens: see `call_guarded`."""
+
+    def make() -> Any:
+        wrapper = llguidance().TokenizerWrapper(_Tokenizer(spellings, special, eos[0], encode))
+        return llguidance().LLTokenizer(wrapper, eos_token=list(eos))
+
+    return call_guarded(make)
 
 
 @cache
 def byte_tokenizer() -> Any:
-    """Each byte is the token of its own number."""
-    return make_tokenizer([*(bytes([byte]) for byte in range(256)), b"<end>"], [256], [256], list)
+    """Return a tokenizer in which each byte is the token of its own number, and the token after those is the EOS."""
+    spellings = [bytes([byte]) for byte in range(256)]
+    eos = [len(spellings)]
+    return make_tokenizer([*spellings, b"<end>"], special=eos, eos=eos, encode=list)
 
 
 def make_matcher(tokenizer: Any, grammar: str) -> Any:
@@ -54,13 +63,16 @@ def json_grammar(schema: Any) -> str:
 
 
 def complaint(matcher: Any) -> str:
-    """Why a matcher has failed, in one line. Empty if it has not."""
+    """Return in one line why a matcher has failed, or "" if it has not."""
     lines = matcher.get_error().splitlines() or [""]
     # A regex's error quotes the regex over several lines, and ends with the reason.
-    reason = next((line.removeprefix("error: ") for line in lines if line.startswith("error: ")), lines[0])
-    return brief(reason).rstrip(".")
+    reasons = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
+    return brief((reasons or lines)[0]).rstrip(".")
 
 
 def brief(text: str) -> str:
-    """Messages quote the caller's input, which may be a megabyte long."""
-    return text if len(text) <= 300 else f"{text[:150]} ... {text[-150:]}"
+    """Shorten the caller's input for quoting in a message. It may be a megabyte long."""
+    if len(text) <= _MAX_QUOTED_CHARACTERS:
+        return text
+    half = _MAX_QUOTED_CHARACTERS // 2
+    return f"{text[:half]} ... {text[-half:]}"
