@@ -5,32 +5,39 @@ from .patterns import string_fits
 
 # llguidance's own calendar has a year 0, a 29 February in every year and a 60th second, none of which parse.
 _YEAR = "(000[1-9]|00[1-9][0-9]|0[1-9][0-9]{2}|[1-9][0-9]{3})"
-_FOURTH = "(0[48]|[2468][048]|[13579][26])"
-_DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-DATE = f"({_YEAR}-{_DAY}|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
+_MULTIPLE_OF_FOUR = "(0[48]|[2468][048]|[13579][26])"
+_MONTH_AND_DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_LEAP_YEAR = f"([0-9]{{2}}{_MULTIPLE_OF_FOUR}|{_MULTIPLE_OF_FOUR}00)"
+DATE = f"({_YEAR}-{_MONTH_AND_DAY}|{_LEAP_YEAR}-02-29)"
 LOCAL_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,9})?"
 _TIME = f"{LOCAL_TIME}(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
-# Counts are short enough for Python's timedelta.
-_DURATION = "P((nY(nM(nD)?)?|nM(nD)?|nD)(t)?|t|nW)".replace("t", "T(nH(nM(nS)?)?|nM(nS)?|nS)").replace(
-    "n", "[0-9]{1,6}"
-)
+
+_COUNT = "[0-9]{1,6}"  # short enough for Python's timedelta
+_DAYS = f"({_COUNT}Y({_COUNT}M({_COUNT}D)?)?|{_COUNT}M({_COUNT}D)?|{_COUNT}D)"
+_HOURS = f"T({_COUNT}H({_COUNT}M({_COUNT}S)?)?|{_COUNT}M({_COUNT}S)?|{_COUNT}S)"
+_DURATION = f"P({_DAYS}({_HOURS})?|{_HOURS}|{_COUNT}W)"
 
 _LABEL = "[a-zA-Z0-9]+(-[a-zA-Z0-9]+)*"
 HOST = rf"({_LABEL}\.)*[a-zA-Z][a-zA-Z0-9]*(-[a-zA-Z0-9]+)*"
+PORT = "(:[0-9]{1,4})?"
 _ATOM = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
 _EMAIL = rf"{_ATOM}(\.{_ATOM})*@({_LABEL}\.)+[a-zA-Z]{{2,24}}"
 _URL_TEXT = "([a-zA-Z0-9._~!$&'()*+,;=:@/?-]|%[0-9a-fA-F]{2})*"
 URL_TAIL = f"([/?]{_URL_TEXT})?(#{_URL_TEXT})?"
-_REFERENCE = f"([a-z][a-z0-9+.-]*://{HOST}(:[0-9]{{1,4}})?{URL_TAIL}|(/?[a-zA-Z0-9._~-]+{URL_TAIL})|/?(#{_URL_TEXT})?)"
+_ABSOLUTE_URL = f"[a-z][a-z0-9+.-]*://{HOST}{PORT}{URL_TAIL}"
+_RELATIVE_URL = f"(/?[a-zA-Z0-9._~-]+{URL_TAIL})|/?(#{_URL_TEXT})?"
+_REFERENCE = f"({_ABSOLUTE_URL}|{_RELATIVE_URL})"
+_HEX = "[0-9a-fA-F]"
 _POINTER = "(/([^/~]|~[01])*)*"
 
 
 def _whole(regex: str) -> dict[str, str]:
+    """Make the keywords that demand a match of the whole string."""
     return {"pattern": f"^({regex})$"}
 
 
 def _uuid(version: int) -> dict[str, str]:
-    return _whole(f"x{{8}}-x{{4}}-{version}x{{3}}-[89abAB]x{{3}}-x{{12}}".replace("x", "[0-9a-fA-F]"))
+    return _whole(f"{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}")
 
 
 FORMATS = {
@@ -47,12 +54,13 @@ FORMATS = {
     "relative-json-pointer": _whole(f"(0|[1-9][0-9]*)(#|{_POINTER})"),
     **{f"uuid{version}": _uuid(version) for version in range(1, 9)},
 }
-"""The keywords that stand for a format in a grammar. Any other format is only a note to the reader."""
+"""This maps each format to the keywords that stand for it in a grammar. Any other format is only a note."""
 
 _CHECKED_BY_GRAMMAR = ("time", "date-time", "duration", "hostname", "uri")  # jsonschema needs more packages for these
 
 
 def conforms(text: str, name: str) -> bool:
+    """Whether the text is in the format of that name. Any text is in an unknown format."""
     checker = require("jsonschema", "structured").Draft202012Validator.FORMAT_CHECKER
     if name in _CHECKED_BY_GRAMMAR and name not in checker.checkers:
         return string_fits(FORMATS[name], text)

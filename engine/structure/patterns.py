@@ -7,7 +7,7 @@ from typing import Any
 
 from .matchers import brief, byte_tokenizer, complaint, json_grammar, llguidance, make_matcher
 
-MAX_PATTERN = 10_000
+MAX_PATTERN = 10_000  # bytes
 
 # llguidance reads these classes as JavaScript does in a schema, and as Rust does elsewhere. Python differs from both.
 _PYTHON_CLASSES = {
@@ -22,21 +22,27 @@ _NEGATED_CLASS = re.compile(r"\\[DW]|\[\^[^]]*\\[dw]")
 
 
 def _as_python_reads(pattern: str) -> str:
+    """Spell out the character classes, so that llguidance gives them Python's meaning."""
     return re.sub(r"\\.", lambda escape: _PYTHON_CLASSES.get(escape[0], escape[0]), pattern)
 
 
 def readings(pattern: str) -> list[str]:
-    r"""The patterns that a string must match to pass every validator: "é" is \W in JavaScript, but not in Python."""
+    r"""Return the patterns that a string must match in order to pass both JavaScript's and Python's validators.
+
+    The two differ in negated classes. For example, "é" is \W in JavaScript, but not in Python.
+    """
     return [pattern, _as_python_reads(pattern)] if _NEGATED_CLASS.search(pattern) else [pattern]
 
 
 @lru_cache(maxsize=256)
-def _matcher(grammar: str) -> Any:
+def _fresh_matcher(grammar: str) -> Any:
+    """Return a shared matcher at the start of a grammar. Copy it before use."""
     return make_matcher(byte_tokenizer(), grammar)
 
 
 def _accepts(grammar: str, text: str) -> bool:
-    matcher, data = _matcher(grammar).deep_copy(), list(text.encode())
+    matcher = _fresh_matcher(grammar).deep_copy()
+    data = list(text.encode())
     accepted = matcher.try_consume_tokens(data) == len(data) and matcher.is_accepting()
     if matcher.is_error():
         raise ValueError(f"{brief(text)!r} can't be checked against its regex: {complaint(matcher)}. Simplify it.")
@@ -50,7 +56,7 @@ def string_fits(keywords: dict[str, str], text: str) -> bool:
 
 
 def search(pattern: str, text: str) -> bool:
-    """`re.search`, in linear time."""
+    """Whether the pattern matches somewhere in the text, as `re.search` would say. It takes linear time."""
     return string_fits({"pattern": _as_python_reads(pattern)}, text)
 
 
@@ -59,5 +65,5 @@ def regex_grammar(regex: str) -> str:
 
 
 def fullmatch(regex: str, text: str) -> bool:
-    """`re.fullmatch`, in linear time."""
+    """Whether the regex matches the whole text, as `re.fullmatch` would say. It takes linear time."""
     return _accepts(regex_grammar(regex), text)

@@ -1,132 +1,189 @@
-"""The graph of a narrowed schema's `$ref`s. llguidance follows it by recursion and copying, with no limit."""
+"""The graph of a narrowed schema's `$ref`s. llguidance follows it by recursion and copying, with no limit of its own.
+
+A `$ref` is "in place" if it applies to the same value as the node that holds it, and not to a property or an item.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
-from typing import Any
+from typing import Any, NamedTuple
 
 from .document import Document, children, subschemas
-from .narrowing import PREFIX, Node
+from .nodes import Node, definition_index
 
 MAX_CHAIN = 1_000  # llguidance needs up to 4 KB of stack for each level
 MAX_IN_PLACE = 100  # `$ref`s in a row for one value: jsonschema needs several Python frames for each
 MAX_EXPANDED = 200_000
 
-
-def _index(node: Any) -> int:
-    return int(node["$ref"].removeprefix(PREFIX))
+Graph = dict[int, set[int]]  # maps each definition's index to the indices that it refers to
 
 
 def references(node: Node) -> set[int]:
-    return {_index(part) for part in subschemas(node) if "$ref" in part}
+    """Return the indices of the definitions that a node, or anything inside it, refers to."""
+    return {definition_index(part) for part in subschemas(node) if "$ref" in part}
+
+
+def check_references(document: Document, definitions: list[Node]) -> None:
+    """Refuse a schema whose references would overflow llguidance's stack or memory."""
+    _check_depth(document, definitions)
+    _check_references_in_place(document, definitions)
+    _check_expansion(document, definitions)
+
+
+def _check_depth(document: Document, definitions: list[Node]) -> None:
+    graph = {index: references(node) for index, node in enumerate(definitions)}
+    sorter = TopologicalSorter(graph)
+    with suppress(CycleError):  # the sorter still gives all the definitions that lead to no cycle
+        sorter.prepare()
+    depths: dict[int, int] = {}
+    while ready := sorter.get_ready():
+        for index in ready:
+            deepest_target = max((depths[target] for target in graph[index]), default=0)
+            depths[index] = _height(definitions[index]) + deepest_target
+        sorter.done(*ready)
+    # A chain may pass once through each definition that leads to a cycle, and then go on into the others.
+    cyclic_depth = sum(_height(definitions[index]) for index in graph if index not in depths)
+    if cyclic_depth + max(depths.values(), default=0) > MAX_CHAIN:
+        reason = f"it may nest more than {MAX_CHAIN:,} levels deep through $ref"
+        raise document.refusal(document.root, None, reason, "Use fewer definitions that refer to one another")
 
 
 def _height(node: Any) -> int:
     return 1 + max(map(_height, children(node)), default=0)
 
 
-def _check_chain(document: Document, definitions: list[Node]) -> None:
-    edges = {i: references(node) for i, node in enumerate(definitions)}
-    sorter, lengths = TopologicalSorter(edges), dict[int, int]()
-    with suppress(CycleError):  # the sorter still gives all that lead to no cycle
-        sorter.prepare()
-    while ready := sorter.get_ready():
-        lengths |= {i: _height(definitions[i]) + max((lengths[j] for j in edges[i]), default=0) for i in ready}
-        sorter.done(*ready)
-    # A chain may pass through each of the others once, and then go on into these.
-    longest = max(lengths.values(), default=0) + sum(_height(definitions[i]) for i in edges if i not in lengths)
-    if longest > MAX_CHAIN:
-        reason = f"it may nest more than {MAX_CHAIN:,} levels deep through $ref"
-        raise document.refusal(document.root, None, reason, "Use fewer definitions that refer to one another")
-
-
-def _inlined(node: Any, in_place: bool, combined_too: bool) -> Iterator[int]:
-    """The definitions that apply to the node's own value; with `combined_too`, also all under an `allOf`."""
-    if "$ref" in node and in_place:
-        yield _index(node)
-    for child in children(node):
-        stays = in_place and ("anyOf" in node or "allOf" in node)
-        yield from _inlined(child, stays or (combined_too and "allOf" in node), combined_too)
-
-
-def _inlining_order(document: Document, definitions: list[Node], combined_too: bool, *complaint: str) -> list[int]:
-    edges = {i: set(_inlined(node, True, combined_too)) for i, node in enumerate(definitions)}
-    try:
-        return list(TopologicalSorter(edges).static_order())
-    except CycleError as error:
-        raise document.refusal(definitions[error.args[1][0]].source, None, *complaint) from error
-
-
-def _expanded(node: Any, in_place: bool, known: dict[int, tuple[int, int]]) -> tuple[int, int]:
-    """(alternatives, parts) once each `allOf` is multiplied out over the alternatives of its terms."""
-    if "$ref" in node:
-        return known[_index(node)] if in_place else (1, 1)
-    inner = [_expanded(child, "allOf" in node or (in_place and "anyOf" in node), known) for child in children(node)]
-    if "allOf" in node:
-        ways = math.prod(count for count, _ in inner)
-        return min(ways, MAX_EXPANDED), min(1 + sum(ways // count * size for count, size in inner), MAX_EXPANDED + 1)
-    ways = max(1, sum(count for count, _ in inner)) if "anyOf" in node else 1
-    return ways, 1 + sum(size for _, size in inner) + len(node.get("enum", ())) + len(node.get("required", ()))
-
-
-def check_references(document: Document, definitions: list[Node]) -> None:
-    _check_chain(document, definitions)
-    endless = "its $ref leads back to it for the same value", "Refer to it only from a property or an item"
-    combined = "a $ref back to it is combined with other keywords", "Let that $ref stand alone"
-    hops: dict[int, int] = {}
-    for i in _inlining_order(document, definitions, False, *endless):
-        hops[i] = max((1 + hops[j] for j in _inlined(definitions[i], True, False)), default=0)
-        if hops[i] > MAX_IN_PLACE:
+def _check_references_in_place(document: Document, definitions: list[Node]) -> None:
+    graph = {index: set(_in_place(node)) for index, node in enumerate(definitions)}
+    reason = "its $ref leads back to it for the same value"
+    order = _targets_first(document, definitions, graph, reason, "Refer to it only from a property or an item")
+    chain_lengths: dict[int, int] = {}
+    for index in order:
+        chain_lengths[index] = max((1 + chain_lengths[target] for target in graph[index]), default=0)
+        if chain_lengths[index] > MAX_IN_PLACE:
             reason = f"it leads through over {MAX_IN_PLACE} $refs in a row"
-            raise document.refusal(definitions[i].source, None, reason, "Refer to the last one directly")
-    known, total = dict[int, tuple[int, int]](), 0
-    for i in _inlining_order(document, definitions, True, *combined):
-        known[i] = _expanded(definitions[i], True, known)
-        total += known[i][1]
-        if total > MAX_EXPANDED:
-            reason = f"its combinations expand to over {MAX_EXPANDED:,} parts"
-            raise document.refusal(definitions[i].source, None, reason, "Use fewer keywords beside $ref and anyOf")
+            raise document.refusal(definitions[index].source, None, reason, "Refer to the last one directly")
 
 
-def _can_end(node: Any, ending: set[int]) -> bool:
-    """Whether a value of finite depth may fit, given the definitions that are known to have one."""
-    if isinstance(node, bool):
-        return node
+def _in_place(node: Any) -> Iterator[int]:
+    """Yield the definitions that apply to the node's own value."""
     if "$ref" in node:
-        return _index(node) in ending
-    if "anyOf" in node:
-        return any(_can_end(branch, ending) for branch in node["anyOf"])
+        yield definition_index(node)
+    if "anyOf" in node or "allOf" in node:
+        for child in children(node):
+            yield from _in_place(child)
+
+
+def _copied(node: Any, is_combined: bool) -> Iterator[int]:
+    """Yield the definitions that llguidance copies into the node: those in place, and those under an `allOf`."""
+    if "$ref" in node and is_combined:
+        yield definition_index(node)
+    for child in children(node):
+        yield from _copied(child, _combines_children(node, is_combined))
+
+
+def _combines_children(node: Any, is_combined: bool) -> bool:
+    return "allOf" in node or (is_combined and "anyOf" in node)
+
+
+def _targets_first(document: Document, definitions: list[Node], graph: Graph, reason: str, cure: str) -> list[int]:
+    """Order the definitions so that each comes after those it refers to. Refuse a cycle, with `reason` and `cure`."""
+    try:
+        return list(TopologicalSorter(graph).static_order())
+    except CycleError as error:
+        cycle = error.args[1]
+        raise document.refusal(definitions[cycle[0]].source, None, reason, cure) from error
+
+
+class _Expansion(NamedTuple):
+    """The size of a node once each `allOf` in it is multiplied out over the alternatives of its terms."""
+
+    alternatives: int
+    parts: int
+
+
+def _check_expansion(document: Document, definitions: list[Node]) -> None:
+    graph = {index: set(_copied(node, is_combined=True)) for index, node in enumerate(definitions)}
+    reason = "a $ref back to it is combined with other keywords"
+    expansions: dict[int, _Expansion] = {}
+    total_parts = 0
+    for index in _targets_first(document, definitions, graph, reason, "Let that $ref stand alone"):
+        expansions[index] = _expand(definitions[index], expansions, is_combined=True)
+        total_parts += expansions[index].parts
+        if total_parts > MAX_EXPANDED:
+            reason = f"its combinations expand to over {MAX_EXPANDED:,} parts"
+            raise document.refusal(definitions[index].source, None, reason, "Use fewer keywords beside $ref and anyOf")
+
+
+def _expand(node: Any, expansions: dict[int, _Expansion], is_combined: bool) -> _Expansion:
+    if "$ref" in node:
+        return expansions[definition_index(node)] if is_combined else _Expansion(1, 1)
+    inner = [_expand(child, expansions, _combines_children(node, is_combined)) for child in children(node)]
     if "allOf" in node:
-        return all(_can_end(term, ending) for term in node["allOf"])
-    others = "patternProperties" in node or node.get("additionalProperties", True)
-    first, rest = node.get("prefixItems", []), node.get("items", True)
-    first, rest = (rest, node.get("additionalItems", True)) if isinstance(rest, list) else (first, rest)
-    needs = {
-        "object": [node.get("properties", {}).get(key, others) for key in node.get("required", ())],
-        "array": [*first, rest][: node.get("minItems", 0)],
-    }
-    types = node["type"] if isinstance(node.get("type"), list) else [node.get("type")]
-    return any(all(_can_end(child, ending) for child in needs.get(str(name), ())) for name in types)
+        alternatives = math.prod(term.alternatives for term in inner)
+        parts = 1 + sum(alternatives // term.alternatives * term.parts for term in inner)
+        return _Expansion(min(alternatives, MAX_EXPANDED), min(parts, MAX_EXPANDED + 1))
+    alternatives = max(1, sum(branch.alternatives for branch in inner)) if "anyOf" in node else 1
+    listed = len(node.get("enum", ())) + len(node.get("required", ()))
+    return _Expansion(alternatives, 1 + listed + sum(child.parts for child in inner))
 
 
 def prune_endless(document: Document, definitions: list[Node]) -> None:
-    """Cut each `$ref` to a definition that no finite value fits: a model that entered it could never leave."""
-    users = defaultdict(set)
-    for i, node in enumerate(definitions):
-        for used in references(node):
-            users[used].add(i)
-    ending, pending = set[int](), set(range(len(definitions)))
-    while found := {i for i in pending - ending if _can_end(definitions[i], ending)}:
-        ending |= found
-        pending = {user for i in found for user in users[i]}
-    dead: list[Any] = [
-        part for node in definitions for part in subschemas(node) if "$ref" in part and _index(part) not in ending
-    ]
-    if 0 not in ending and _can_end(definitions[0], set(range(len(definitions)))):
+    """Cut each `$ref` to a definition that no finite value fits. A model that entered it could never leave."""
+    finite = _finite_definitions(definitions)
+    all_references: list[Any] = [part for node in definitions for part in subschemas(node) if "$ref" in part]
+    endless = [reference for reference in all_references if definition_index(reference) not in finite]
+    every_index = set(range(len(definitions)))
+    if 0 not in finite and _can_end(definitions[0], every_index):  # so a reference is what keeps the root from ending
         reason = "it is required, and leads to a schema that requires itself or allows nothing"
-        raise document.refusal(dead[0].source, "$ref", reason, "Make it optional, or allow null")
-    for part in dead:
-        part.clear()
-        part["enum"] = []
+        raise document.refusal(endless[0].source, "$ref", reason, "Make it optional, or allow null")
+    for reference in endless:
+        reference.clear()
+        reference["enum"] = []
+
+
+def _finite_definitions(definitions: list[Node]) -> set[int]:
+    """Return the indices of the definitions that some value of finite depth may fit."""
+    referrers = defaultdict(set)
+    for index, node in enumerate(definitions):
+        for target in references(node):
+            referrers[target].add(index)
+    finite: set[int] = set()
+    candidates = set(range(len(definitions)))
+    while candidates:
+        newly_finite = {index for index in candidates - finite if _can_end(definitions[index], finite)}
+        finite |= newly_finite
+        candidates = {referrer for index in newly_finite for referrer in referrers[index]}
+    return finite
+
+
+def _can_end(node: Any, finite: set[int]) -> bool:
+    """Whether a value of finite depth may fit the node, given the definitions that are known to have one."""
+    if isinstance(node, bool):
+        return node
+    if "$ref" in node:
+        return definition_index(node) in finite
+    if "anyOf" in node:
+        return any(_can_end(branch, finite) for branch in node["anyOf"])
+    if "allOf" in node:
+        return all(_can_end(term, finite) for term in node["allOf"])
+    type_names = node["type"] if isinstance(node.get("type"), list) else [node.get("type")]
+    for type_name in type_names:
+        if all(_can_end(child, finite) for child in _unavoidable_children(node, type_name)):
+            return True
+    return False
+
+
+def _unavoidable_children(node: Any, type_name: Any) -> list[Any]:
+    """Return the schemas of the properties or items that every value of this type must have."""
+    if type_name == "object":
+        undeclared = "patternProperties" in node or node.get("additionalProperties", True)
+        return [node.get("properties", {}).get(key, undeclared) for key in node.get("required", ())]
+    if type_name != "array":
+        return []
+    if isinstance(node.get("items"), list):  # drafts before 2020 write the first items so
+        item_schemas = [*node["items"], node.get("additionalItems", True)]
+    else:
+        item_schemas = [*node.get("prefixItems", []), node.get("items", True)]
+    return item_schemas[: node.get("minItems", 0)]

@@ -1,27 +1,37 @@
 """Following JSON text as it is written."""
 
-QUOTE, BACKSLASH, COLON = b'"\\:'
+QUOTE = ord('"')
+BACKSLASH = ord("\\")
+COLON = ord(":")
 
 
 class JsonScanner:
-    """Just enough of a JSON reader to know whether we are in a string, and which keys have gone by."""
+    """Just enough of a JSON reader to know whether we are in a string, and which keys have gone by.
+
+    All its fields are immutable values, so a shallow copy is independent of the original.
+    """
 
     def __init__(self) -> None:
-        self.in_string = self.escaped = False
         self.text = b""
         self.keys: frozenset[bytes] = frozenset()
-        self._start = self._end = 0  # of the last string, in `text`
+        self.in_string = False
+        self.escaped = False  # the next byte follows a backslash
+        self._string_start = 0  # the latest string is text[_string_start:_string_end]
+        self._string_end = 0
 
     def feed(self, text: bytes) -> None:
-        before, keys = len(self.text), set()
+        offset = len(self.text)
         self.text += text
-        for at, byte in enumerate(text, before):
+        new_keys = set()
+        for position, byte in enumerate(text, offset):
             if byte == QUOTE and not self.escaped:
                 self.in_string = not self.in_string
-                self._start, self._end = (at + 1, at + 1) if self.in_string else (self._start, at)
+                if self.in_string:
+                    self._string_start = position + 1
+                self._string_end = position
             elif self.in_string:
                 self.escaped = byte == BACKSLASH and not self.escaped
             elif byte == COLON:
-                keys.add(self.text[self._start : self._end])
-        if not keys <= self.keys:
-            self.keys |= keys  # never in place: copies share the old set
+                new_keys.add(self.text[self._string_start : self._string_end])
+        if not new_keys <= self.keys:
+            self.keys = self.keys | new_keys

@@ -16,16 +16,17 @@ _TOO_BIG = f"json_schema is over the limit of {MAX_BYTES:,} bytes. Use a smaller
 
 
 class Schema(dict[str, Any]):
-    """A schema, with the pydantic class that it came from, if any."""
+    """A schema that remembers the pydantic class it came from, if there is one, as `model`."""
 
     model: Any = None
 
 
 def read_schema(schema: Any) -> Schema:
-    """A dict, JSON text or a pydantic class, as a dict of our own."""
+    """Copy a dict, JSON text or a pydantic class into a `Schema`, and check its size and depth."""
     model = schema.model if isinstance(schema, Schema) else None
     if hasattr(schema, "model_json_schema"):
-        model, schema = schema, class_schema(schema)
+        model = schema
+        schema = class_schema(model)
     elif isinstance(schema, str):
         schema = _parse(schema)
     if schema is True:
@@ -49,7 +50,7 @@ def _parse(text: str) -> Any:
 
 
 def _serialise(schema: Any) -> bytes:
-    """Piece by piece: a small dict that holds the same part many times over is huge as text."""
+    """Write JSON piece by piece, because a small dict that holds the same part many times over is huge as text."""
     text = bytearray()
     try:
         for piece in json.JSONEncoder(allow_nan=False, ensure_ascii=False).iterencode(schema):
@@ -64,7 +65,7 @@ def _serialise(schema: Any) -> bytes:
 
 
 def compile_schema(schema: dict[str, Any]) -> str:
-    """The grammar for a schema from `read_schema`. If it has none, a ValueError names the keyword and its place."""
+    """Return the grammar for a schema from `read_schema`. If it has none, a ValueError names the keyword at fault."""
     return _checked_grammar(json.dumps(schema))
 
 
@@ -74,13 +75,13 @@ def _checked_grammar(text: str) -> str:
 
 
 def schema_faults(value: Any, schema: dict[str, Any]) -> list[Any]:
-    """The `jsonschema` package's errors for a value."""
+    """Return the errors that the `jsonschema` package finds in a value."""
     document = Document.of(json.dumps(schema))
     return Checker(document).faults(value, document.root)
 
 
 def satisfies(text: bytes, schema: dict[str, Any]) -> bool:
-    """A second opinion on what the grammar let through: the schema's, formats included, and its pydantic class's."""
+    """Whether JSON text passes the schema, formats included, and also the pydantic class that it came from."""
     try:
         value = json.loads(text)
         if isinstance(schema, Schema) and schema.model is not None:
