@@ -1,7 +1,8 @@
-"""What is slow to make and can be made again: kernels, packed weights, fingerprints, verdicts and timings.
+"""Keeping what is slow to make and can be made again: kernels, packed weights, fingerprints, verdicts and timings.
 
-An entry is a small JSON file that carries its own digest, and perhaps a payload beside it. Whatever is missing, damaged
-or of another version counts as absent, and a write that fails is logged and costs nothing else.
+An entry is a small JSON manifest that carries its own digest, and perhaps a payload beside it. Whatever is missing,
+damaged or of another version counts as absent, and a write that fails is logged and costs nothing else. Entries are
+made from weights that may be private, so only their owner can read them.
 """
 
 import hashlib
@@ -10,8 +11,9 @@ import logging
 import os
 import re
 import shutil
+import stat
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -19,7 +21,7 @@ from typing import Any
 
 from huggingface_hub.constants import HF_HOME
 
-from .files import replacing, write_json
+from .files import OWNER_ONLY, PARTIAL, replacing, write_json
 
 logger = logging.getLogger("diffusion_lfm")
 
@@ -27,9 +29,13 @@ VERSION = 1
 MIN_CACHED_PARAMETERS = 8_000_000
 """With fewer weights, nothing takes long enough to be worth keeping, or timing."""
 UNUSED_DAYS = 30
+"""An entry that was not used for this long is removed."""
+ABANDONED_DAYS = 1 / 24
+"""A partial file that nothing was written to for this long was left by a killed process, and is removed."""
 SPARE_BYTES = 1 << 30
-"""A large payload is only written if so much of the disk stays free."""
-_FILE = re.compile(r"\.?((?:[a-z]+-)?[0-9a-f]{24})\.")  # also one that is half written
+"""A large payload is only written if this much of the disk stays free."""
+_SECONDS_A_DAY = 24 * 60 * 60
+_ENTRY_FILE = re.compile(r"\.?(?P<entry>[a-z]+-[0-9a-f]{24})\.")  # A partial file's name starts with a dot.
 
 
 def folder() -> Path:
@@ -42,60 +48,65 @@ def digest(*facts: Any) -> str:
 
 @cache
 def code_digest() -> str:
-    """Of the engine's source."""
-    files = sorted(file for pattern in ("*.py", "*.[ch]") for file in Path(__file__).parent.rglob(pattern))
+    """Hash the engine's source, for entries that any change of the code could outdate."""
+    engine = Path(__file__).parent
+    files = sorted([*engine.rglob("*.py"), *engine.rglob("*.[ch]")])
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def file_identity(path: Path) -> tuple[Any, ...]:
-    """Changes whenever the file's content may have."""
-    found = path.stat()
-    return str(path.resolve()), found.st_size, found.st_ino, found.st_mtime_ns, found.st_ctime_ns
+    """Return a value that changes whenever the file's content may have changed."""
+    status = path.stat()
+    return str(path.resolve()), status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
 
 
 class Entry:
-    """`key` is all that the content depends on. `label` tells a user what it is for."""
+    """One thing that the cache can keep. `key` is all that its content depends on, and `label` names it for a user."""
 
     def __init__(self, kind: str, label: str, *key: Any, suffix: str = ".bin") -> None:
-        self.name, self.label = f"{kind}-{digest(VERSION, *key)}", label
-        self.manifest, self.payload = folder() / f"{self.name}.json", folder() / f"{self.name}{suffix}"
+        self.name = f"{kind}-{digest(VERSION, *key)}"
+        self.label = label
+        self.manifest = folder() / f"{self.name}.json"
+        self.payload = folder() / f"{self.name}{suffix}"
 
     def read(self) -> Any:
-        """The facts, or None. Checking the payload is up to its reader, which puts what that takes among the facts."""
-        stored = _manifest(self.manifest)
-        if stored.get("format_version") != VERSION or stored.get("digest") != digest(self.name, stored.get("facts")):
+        """Return the facts that were written, or None. The payload's reader checks it, by a checksum among these."""
+        stored = _read_manifest(self.manifest)
+        facts = stored.get("facts")
+        if stored.get("format_version") != VERSION or stored.get("digest") != digest(self.name, facts):
             return None
-        with suppress(OSError):  # on a read-only disk, nothing expires anyway
-            self.manifest.touch()
-        return stored["facts"]
+        with suppress(OSError):  # On a read-only disk nothing expires anyway.
+            os.utime(self.manifest)
+        tidy()
+        return facts
 
     def write(self, facts: Any, payload: Iterable[Any] = (), size: int = 0) -> bool:
-        """`payload` is a series of buffers, of about `size` bytes, and making them may add to `facts`.
+        """Store the entry, and return whether it is on disk now.
 
-        Returns whether the entry is on disk now.
+        `payload` is a series of buffers, of about `size` bytes in all. Making them may still add to `facts`.
         """
         try:
-            folder().mkdir(parents=True, exist_ok=True)
-            remove([name for name, files in entries().items() if idle_days(files) > UNUSED_DAYS])
+            folder().mkdir(stat.S_IRWXU, parents=True, exist_ok=True)
+            tidy()
             if shutil.disk_usage(folder()).free < size + min(size, SPARE_BYTES):
                 raise OSError("the disk is nearly full")
             if payload:
-                with replacing(self.payload) as partial, partial.open("wb") as file:
+                with replacing(self.payload, private=True) as partial, partial.open("wb") as file:
                     file.writelines(payload)
             signed = {"label": self.label, "facts": facts, "digest": digest(self.name, facts)}
-            write_json(self.manifest, {"format_version": VERSION, **signed}, indent=None)
+            write_json(self.manifest, {"format_version": VERSION, **signed}, indent=None, private=True)
         except OSError as error:
-            _cannot_write(str(folder()), error.strerror or str(error))
+            _warn_once(str(folder()), error.strerror or str(error))
             return False
         return True
 
 
 @cache
-def _cannot_write(where: str, why: str) -> None:
+def _warn_once(where: str, why: str) -> None:
     logger.warning("Starts are slower, as nothing can be kept in %s (%s). DIFFUSION_LFM_CACHE moves it.", where, why)
 
 
-def _manifest(file: Path) -> dict[str, Any]:
+def _read_manifest(file: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(file.read_bytes()))
     except (OSError, ValueError, TypeError):
@@ -103,26 +114,43 @@ def _manifest(file: Path) -> dict[str, Any]:
 
 
 def entries() -> dict[str, list[Path]]:
-    """The files of each entry. Any others in the folder are not ours."""
-    found: dict[str, list[Path]] = {}
+    """Return the files of each entry, by its name. Any other files in the folder are not ours."""
+    files_by_entry: dict[str, list[Path]] = {}
     for file in sorted(folder().glob("*")):
-        if (match := _FILE.match(file.name)) and file.is_file():
-            found.setdefault(match[1], []).append(file)
-    return found
+        match = _ENTRY_FILE.match(file.name)
+        if match and file.is_file():
+            files_by_entry.setdefault(match["entry"], []).append(file)
+    return files_by_entry
 
 
 def label_of(name: str) -> str:
-    return str(_manifest(folder() / f"{name}.json").get("label", "unfinished, damaged or outdated"))
+    return str(_read_manifest(folder() / f"{name}.json").get("label", "unfinished, damaged or outdated"))
 
 
 def idle_days(files: list[Path]) -> float:
-    with suppress(FileNotFoundError):  # another process is replacing it
-        return (time.time() - max(file.stat().st_mtime for file in files)) / 86400
-    return 0
+    """Return the days since any of these files was last used."""
+    try:
+        last_use = max(file.stat().st_mtime for file in files)
+    except FileNotFoundError:  # Another process is replacing it.
+        return 0
+    return (time.time() - last_use) / _SECONDS_A_DAY
 
 
-def remove(names: Sequence[str]) -> None:
-    """A process that has the files open goes on with them."""
-    for name, files in entries().items():
-        for file in files if name in names else ():
+def tidy() -> None:
+    """Remove unused entries and abandoned partial files, and make all other files of ours private."""
+    for files in entries().values():
+        unused = idle_days(files) > UNUSED_DAYS
+        for file in files:
+            with suppress(OSError):  # The disk is read-only, the file is another user's, or it is already gone.
+                if unused or (file.name.endswith(PARTIAL) and idle_days([file]) > ABANDONED_DAYS):
+                    file.unlink()
+                elif file.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+                    file.chmod(OWNER_ONLY)
+
+
+def remove(names: Iterable[str]) -> None:
+    """Remove these entries. A process that has their files open goes on with them."""
+    files_by_entry = entries()
+    for name in names:
+        for file in files_by_entry.get(name, ()):
             file.unlink(missing_ok=True)

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import sys
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -186,3 +187,46 @@ def test_processes_share_a_cache_and_rebuild_a_damaged_library(adapter_folder, t
     harms = [*(f"{name}:.so" for name in DAMAGES), "flipped:.json"]
     first, *later = start_apart(repository, tmp_path, harms)
     assert first[0] == tokens and later == [[tokens, 1]] * len(harms)
+
+
+@pytest.fixture
+def permissive():
+    """With this umask, a file is open to everyone unless its writer prevents that."""
+    before = os.umask(0)
+    yield
+    os.umask(before)
+
+
+def shared(folder):
+    return [file.name for file in (folder, *folder.iterdir()) if file.stat().st_mode & 0o077]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it is about POSIX permissions")
+def test_only_the_owner_can_read_what_is_kept(permissive, site):
+    def payload():
+        yield b"weights"
+        assert list(site.cache.glob(".*.partial")) and not shared(site.cache)
+
+    site.weights.chmod(0o600)
+    site.start()
+    assert disk_cache.Entry("test", "a label").write([], payload())
+    assert list(site.cache.glob("packed-*.bin")) and not shared(site.cache)
+    (site.cache / "notes.txt").touch()
+    for file in site.cache.iterdir():
+        file.chmod(0o644)
+    assert site.start() == (site.expected, set())
+    assert shared(site.cache) == ["notes.txt"]
+
+
+def test_what_a_killed_process_left_expires_while_its_model_is_in_use(site):
+    def leave(name, days):
+        (site.cache / name).write_bytes(b"left")
+        os.utime(site.cache / name, (time.time() - days * 86400,) * 2)
+        return site.cache / name
+
+    site.start()
+    (packed,) = site.cache.glob("packed-*.bin")
+    expired = [leave(f".{packed.name}.0123abcd.partial", 0.1), leave(f"quantised-{'0' * 24}.bin", 31)]
+    kept = [leave(f".{packed.name}.4567abcd.partial", 0.001), leave(".mine.partial", 99), leave(f"{'0' * 24}.jpg", 99)]
+    assert site.start() == (site.expected, set())
+    assert not any(file.exists() for file in expired) and all(file.exists() for file in kept)
