@@ -3,7 +3,8 @@
 import importlib
 from typing import Any
 
-# Lazy, so that `--help` needs no torch, and so that pytest can import this file from a folder with any name.
+# Each name is imported from its module when it is first used. So `--help` needs no torch, and pytest can import this
+# file from a folder with any name.
 _EXPORTS = {
     "DiffusionLFM": "tools.published",
     "from_pretrained": "tools.published",

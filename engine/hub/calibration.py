@@ -1,4 +1,4 @@
-"""How large each matrix's inputs are, on text that the backbone writes itself."""
+"""Measuring how large each matrix's inputs are, on text that the backbone writes itself."""
 
 from random import Random
 from typing import Any
@@ -14,26 +14,45 @@ from ..decode.scheduler import Scheduler
 from ..decode.sequence import Sequence
 from ..model.backbone import Backbone
 
-TEXTS, TOKENS, AT_ONCE = 24, 160, 12
+TEXTS = 24
+TEXTS_AT_ONCE = 12
+TOKENS = 160
+"""The length of each text, its first token included."""
+NEW_TOKENS_OF_TINY_MODELS = 16
 TEMPERATURE = 0.9
+TOP_K = 200
 
 
 def mean_squares(model: Any) -> dict[str, Tensor]:
-    """For each of the model's `Blocks`, by its module's name: a multiple of its inputs' mean squares. They repeat."""
+    """For each of a quantised model's `Blocks`, by its module's name, return a multiple of its inputs' mean squares.
+
+    The texts are sampled with fixed seeds, so the result is the same each time.
+    """
     backbone = Backbone(model)
-    squares: dict[Any, Tensor] = {}
-    config, rng = backbone.config, Random(0)
-    length = min(TOKENS, getattr(config, "max_position_embeddings", None) or TOKENS)
-    count = length - 1 if backbone.large else min(length - 1, 16)
-    options = Options("autoregressive", block_size=1, steps=1, temperature=(TEMPERATURE,), max_new_tokens=count)
-    scheduler = Scheduler(Engine(NativeBackend(backbone, squares)), max_running=AT_ONCE)
-    for text in range(TEXTS):  # the first token is counted too: its states are by far the largest
-        first = config.bos_token_id if config.bos_token_id is not None else rng.randrange(config.vocab_size)
-        scheduler.add(Sequence([first % config.vocab_size], options, Sampler(TEMPERATURE, top_k=200, stream=text)))
-    with tqdm(total=TEXTS * count, desc="Calibrating", unit="token", leave=False) as bar:
+    squares: dict[Any, Tensor] = {}  # The backend adds to these in each pass.
+    scheduler = Scheduler(Engine(NativeBackend(backbone, squares)), max_running=TEXTS_AT_ONCE)
+    new_tokens = _new_tokens(backbone)
+    options = Options("autoregressive", block_size=1, steps=1, temperature=(TEMPERATURE,), max_new_tokens=new_tokens)
+    for index, first_token in enumerate(_first_tokens(backbone.config)):
+        scheduler.add(Sequence([first_token], options, Sampler(TEMPERATURE, top_k=TOP_K, stream=index)))
+    with tqdm(total=TEXTS * new_tokens, desc="Calibrating", unit="token", leave=False) as progress:
         while scheduler.busy:
             for sequence, tokens, _ in scheduler.step():
                 if sequence.error:
                     raise sequence.error
-                bar.update(len(tokens))
+                progress.update(len(tokens))
     return {name: squares[module] for name, module in model.named_modules() if module in squares}
+
+
+def _new_tokens(backbone: Backbone) -> int:
+    context = getattr(backbone.config, "max_position_embeddings", None) or TOKENS
+    new_tokens = min(TOKENS, context) - 1
+    return new_tokens if backbone.large else min(new_tokens, NEW_TOKENS_OF_TINY_MODELS)
+
+
+def _first_tokens(config: Any) -> list[int]:
+    """Return each text's first token. It is measured too, because its states are by far the largest."""
+    if config.bos_token_id is not None:
+        return [config.bos_token_id % config.vocab_size] * TEXTS
+    random = Random(0)
+    return [random.randrange(config.vocab_size) for _ in range(TEXTS)]

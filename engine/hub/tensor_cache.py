@@ -1,8 +1,9 @@
 """Tensors that are slow to make, kept in the disk cache and mapped from there, so that they take no memory at rest."""
 
+import math
 import mmap
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,57 +15,90 @@ from ..disk_cache import MIN_CACHED_PARAMETERS, Entry
 from ..model.backbone import Backbone
 from ..model.memory import ALIGNMENT, MappedFiles, trim_heap
 
+NamedTensors = Iterator[tuple[str, Tensor]]
+
+
+class _StoredTensor(NamedTuple):
+    """One row of an entry's index. The tensors lie in its payload in the same order, each padded to `ALIGNMENT`."""
+
+    name: str
+    dtype: str
+    shape: list[int]
+    checksum: int
+
 
 def cached_tensors(
-    entry: Entry | None, kernels: Kernels, size: int, make: Callable[[], Iterator[tuple[str, Tensor]]]
+    entry: Entry | None, kernels: Kernels, size: int, make: Callable[[], NamedTensors]
 ) -> dict[str, Tensor]:
-    """What `make` yields, which is about `size` bytes. They go to the disk one by one, or else stay in memory."""
+    """Return what `make` yields, which takes about `size` bytes, from the `entry` if that has it.
+
+    New tensors go to the disk one by one. If the disk does not take them, they are made again and stay in memory.
+    """
     if entry is None:
         return dict(make())
-    index: list[Any] = []
-
-    def pieces() -> Iterator[Any]:
-        for name, tensor in make():
-            index.append([name, str(tensor.dtype).removeprefix("torch."), tensor.shape, kernels.checksum(tensor)])
-            yield tensor.contiguous().view(-1).view(torch.uint8).numpy()
-            yield bytes(-tensor.nbytes % ALIGNMENT)
-
-    return _read(entry, kernels) or (entry.write(index, pieces(), size) and _read(entry, kernels)) or dict(make())
+    tensors = _read(entry, kernels)
+    if not tensors and _write(entry, kernels, size, make()):
+        tensors = _read(entry, kernels)
+    return tensors or dict(make())
 
 
 def map_converted(model: Any, label: str, identity: Any) -> None:
-    """Loading copies the weights that it widens, and the experts that it stacks. Put mapped ones in their place, where
-    the native engine will decode from a packed copy and never read them."""
-    backbone, files = Backbone(model), MappedFiles()
-    if not (backbone.large and files.mappings) or NativeBackend.obstacle(backbone):
+    """Replace the matrices that loading had to copy, such as widened ones and stacked experts, by mapped ones.
+
+    This is only done where the native engine will decode from its packed copy, and so never read them.
+    """
+    backbone = Backbone(model)
+    mapped_files = MappedFiles()
+    if not (backbone.large and mapped_files.mappings) or NativeBackend.obstacle(backbone):
         return
-    copies = {name: one for name, one in model.named_parameters() if one.ndim > 1 and not files.find(one)}
-    size, build = sum(one.nbytes for one in copies.values()), working_kernels()
-    if size < MIN_CACHED_PARAMETERS or not build:
+    matrices = {name: weight for name, weight in model.named_parameters() if weight.ndim > 1}
+    copies = {name: weight for name, weight in matrices.items() if not mapped_files.find(weight)}
+    size = sum(weight.nbytes for weight in copies.values())
+    kernels = working_kernels()
+    if size < MIN_CACHED_PARAMETERS or not kernels:
         return
-    entry = Entry("converted", label, identity, [(name, one.dtype, one.shape) for name, one in copies.items()])
-    mapped = cached_tensors(entry, build, size, lambda: ((name, one.data) for name, one in copies.items()))
+    layout = [(name, weight.dtype, weight.shape) for name, weight in copies.items()]
+    entry = Entry("converted", label, identity, layout)
+    mapped = cached_tensors(entry, kernels, size, lambda: ((name, weight.data) for name, weight in copies.items()))
     for name, weight in copies.items():
         weight.data = mapped[name]
     trim_heap()
 
 
+def _padding(tensor: Tensor) -> int:
+    return -tensor.nbytes % ALIGNMENT
+
+
+def _write(entry: Entry, kernels: Kernels, size: int, tensors: NamedTensors) -> bool:
+    index: list[_StoredTensor] = []
+
+    def payload() -> Iterator[Any]:
+        for name, tensor in tensors:
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            index.append(_StoredTensor(name, dtype, list(tensor.shape), kernels.checksum(tensor)))
+            yield tensor.contiguous().view(-1).view(torch.uint8).numpy()
+            yield bytes(_padding(tensor))
+
+    return entry.write(index, payload(), size)
+
+
 def _read(entry: Entry, kernels: Kernels) -> dict[str, Tensor]:
-    """Nothing, unless all are whole."""
-    index, found, at = entry.read() or [], {}, 0
+    """Map the entry's tensors. The result is empty unless all of them are whole."""
+    index = [_StoredTensor(*row) for row in entry.read() or []]
+    tensors = {}
+    offset = 0
     try:
         with entry.payload.open("rb") as file:
-            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        files = MappedFiles()
-        for name, dtype, shape, checksum in index:
-            count = torch.Size(shape).numel()
-            tensor = found[name] = torch.frombuffer(memory, dtype=getattr(torch, dtype), count=count, offset=at).view(
-                shape
-            )
-            at += tensor.nbytes + -tensor.nbytes % ALIGNMENT
-            if kernels.checksum(tensor) != checksum:
+            payload = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        mapped_files = MappedFiles()
+        for stored in index:
+            dtype = getattr(torch, stored.dtype)
+            tensor = torch.frombuffer(payload, dtype=dtype, count=math.prod(stored.shape), offset=offset)
+            if kernels.checksum(tensor) != stored.checksum:
                 return {}
-            files.release([tensor])
-    except (OSError, ValueError):  # missing, or cut short
+            mapped_files.release([tensor])
+            tensors[stored.name] = tensor.view(stored.shape)
+            offset += tensor.nbytes + _padding(tensor)
+    except (OSError, ValueError):  # The payload is missing, or cut short.
         return {}
-    return found
+    return tensors

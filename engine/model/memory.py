@@ -1,11 +1,11 @@
-"""Memory in huge pages, and what the system knows about the memory that weights lie in."""
+"""Allocating memory in huge pages, and finding out which weights still lie unchanged in their files."""
 
 import ctypes
 import mmap
 import platform
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,37 +15,47 @@ from torch import Tensor
 
 from ..disk_cache import file_identity
 
-HUGE_PAGE, ALIGNMENT = 2 << 20, 64
-_MAPPING = re.compile(rb"^(\w+)-(\w+) ...p (\w+) \S+ \d+ +(/.*)\n((?:[A-Z].*\n)+)", re.MULTILINE)
-_WRITTEN = re.compile(rb"^(?:Anonymous|Swap): +[1-9]", re.MULTILINE)
+HUGE_PAGE = 2 << 20
+ALIGNMENT = 64
+"""Matrices start at a multiple of this many bytes, which is a cache line."""
 
-
-def _in_huge_pages(memory: mmap.mmap) -> Tensor:
-    """They spare a pass most misses of the TLB."""
-    if len(memory) >= HUGE_PAGE and sys.platform == "linux":
-        with suppress(OSError):  # a kernel without them
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)
+_MAPPINGS_FILE = Path("/proc/self/smaps")
+_PRIVATE_FILE_MAPPING = re.compile(
+    rb"^(?P<start>\w+)-(?P<end>\w+) ...p (?P<offset>\w+) \S+ \d+ +(?P<path>/.*)\n(?P<counts>(?:[A-Z].*\n)+)",
+    re.MULTILINE,
+)
+_WRITTEN_PAGES = re.compile(rb"^(?:Anonymous|Swap): +[1-9]", re.MULTILINE)
+"""A write to a private mapping copies the page, which then counts as anonymous, or as swapped out."""
 
 
 def allocate(size: int) -> Tensor:
-    """Zeros, in bytes, that take memory once they are written."""
+    """Return `size` zero bytes, which take memory only once they are written."""
     return _in_huge_pages(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
 
 
 def map_file(path: Path) -> Tensor:
-    """Its bytes. Whether they get huge pages is up to the file system."""
+    """Return a file's bytes without reading them. Whether they get huge pages is up to the file system."""
     with path.open("rb") as file:
         return _in_huge_pages(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
 
 
+def _in_huge_pages(memory: mmap.mmap) -> Tensor:
+    """Ask for huge pages, which spare a pass most of its TLB misses."""
+    if len(memory) >= HUGE_PAGE and sys.platform == "linux":
+        with suppress(OSError):  # Some kernels are built without them.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
 def trim_heap() -> None:
-    """glibc keeps what large tensors have freed, unless it is asked to give it back."""
+    """Give the memory of freed tensors back to the system, which glibc does only when it is asked."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 class Mapping(NamedTuple):
+    """The addresses from `start` to `end` show the file at `path`, from its byte `offset` on."""
+
     start: int
     end: int
     offset: int
@@ -53,31 +63,44 @@ class Mapping(NamedTuple):
 
 
 class MappedFiles:
-    """The files that this process has mapped and never written to. Only Linux tells, and elsewhere there are none.
+    """The files that this process has mapped and never written to. Only Linux tells, so elsewhere there are none.
 
-    Loading maps a checkpoint, so most weights lie in these. A write to one, by whatever means, makes its page private.
+    Loading maps a checkpoint, so most weights lie in these. We ask the kernel because nothing recorded at loading would
+    notice a write through `.data` or NumPy. Such an edit would be served from an old packed copy, and lost on release.
     """
 
     def __init__(self) -> None:
-        listing = Path("/proc/self/smaps")
-        self.mappings = [
-            Mapping(int(start, 16), int(end, 16), int(offset, 16), path)
-            for start, end, offset, name, sizes in _MAPPING.findall(listing.read_bytes() if listing.exists() else b"")
-            if not _WRITTEN.search(sizes) and (path := Path(name.decode(errors="surrogateescape"))).is_file()
-        ]
+        self.mappings = list(_unwritten_mappings())
 
     def find(self, tensor: Tensor) -> Mapping | None:
+        """Return the mapping in which the whole tensor lies, if there is one."""
+        if not tensor.is_contiguous():
+            return None
         start = tensor.data_ptr()
-        holding = (one for one in self.mappings if one.start <= start and start + tensor.nbytes <= one.end)
-        return next(holding, None) if tensor.is_contiguous() else None
+        end = start + tensor.nbytes
+        return next((mapping for mapping in self.mappings if mapping.start <= start and end <= mapping.end), None)
 
     def identity(self, tensor: Tensor) -> Any:
-        """Names the tensor's bytes without reading them, if it lies in such a file."""
-        found = self.find(tensor)
-        return found and (file_identity(found.path), found.offset + tensor.data_ptr() - found.start)
+        """Name a tensor's bytes by their file and offset, without reading them. It is None if they lie in no file."""
+        mapping = self.find(tensor)
+        if mapping is None:
+            return None
+        return file_identity(mapping.path), mapping.offset + tensor.data_ptr() - mapping.start
 
     def release(self, tensors: Iterable[Tensor]) -> None:
-        """Let the files that hold these leave this process's memory. They come back if they are read."""
-        for found in set(filter(None, map(self.find, tensors))):
-            where, size = ctypes.c_void_p(found.start), ctypes.c_size_t(found.end - found.start)
-            ctypes.CDLL(None).madvise(where, size, mmap.MADV_DONTNEED)
+        """Let the files that hold these tensors leave this process's memory. They come back if they are read."""
+        for mapping in {self.find(tensor) for tensor in tensors}:
+            if mapping is not None:
+                size = ctypes.c_size_t(mapping.end - mapping.start)
+                ctypes.CDLL(None).madvise(ctypes.c_void_p(mapping.start), size, mmap.MADV_DONTNEED)
+
+
+def _unwritten_mappings() -> Iterator[Mapping]:
+    if not _MAPPINGS_FILE.exists():
+        return
+    for match in _PRIVATE_FILE_MAPPING.finditer(_MAPPINGS_FILE.read_bytes()):
+        if _WRITTEN_PAGES.search(match["counts"]):
+            continue
+        path = Path(match["path"].decode(errors="surrogateescape"))
+        if path.is_file():
+            yield Mapping(int(match["start"], 16), int(match["end"], 16), int(match["offset"], 16), path)
