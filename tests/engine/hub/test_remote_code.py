@@ -1,23 +1,18 @@
 """Loading through the Auto classes with no installed package, from folders and from a Hub, and saving that code."""
 
-import importlib
-import io
 import json
 import os
 import shutil
-import subprocess
-import tarfile
 from pathlib import Path
 
 import pytest
+import torch
 from diffusion_lfm.auto import read_code
-from diffusion_lfm.engine.hub.checkpoint import WEIGHTS_NAME, read_weights
 from helpers import CONFORMANCE, PROMPT, ROOT, backbone_tokens, load, new_tokens, python
 from mock_hub import TOKEN, MockHub
-from safetensors.torch import save_file
 from transformers import AutoConfig, AutoTokenizer
 
-RELEASE = "66dc075"  # version 0.1.0, whose code was flat
+FORMAT_1 = ROOT / "tests/format-1"
 MERGED = CONFORMANCE / "lfm2"
 STRAYS = dict.fromkeys(
     ["__init__.py", "train_diffusion_lfm.py", "engine/scratch.py", "tests/test_it.py", "tools/chat.py"],
@@ -106,15 +101,10 @@ found["edited config"] = load("again").config.block_size
 """
 
 UPGRADE = f"""
-new = load("org/new")
-models = [load("old"), load("org/old"), new]
-found["packaged"] = [hasattr(sys.modules[type(model).__module__], "read_code") for model in models]
-found["before"] = [answer(model, steps=2) for model in models]
-new.save_pretrained("old")
-new.push_to_hub("org/old", token={TOKEN!r})
-models = [load("old"), load("org/old"), load("org/old", revision="release")]
-found["packaged"] += [hasattr(sys.modules[type(model).__module__], "read_code") for model in models]
-found["after"] = [answer(model, steps=2) for model in models]
+model = load("org/new")
+model.save_pretrained("old")
+model.push_to_hub("org/old", token={TOKEN!r})
+found["answers"] = [answer(load(repo), steps=2) for repo in ("old", "org/old")]
 found["text"] = [AutoTokenizer.from_pretrained(repo, **trust).decode([2]) for repo in ("old", "org/old")]
 """
 
@@ -151,21 +141,13 @@ def saved(shared_model, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def released(adapter_folder, tmp_path_factory):
-    """The files that version 0.1.0 saves, by its own code from this repository's history."""
-    archive = subprocess.run(["git", "archive", "--prefix=release/", RELEASE, "*.py"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"this checkout's history lacks {RELEASE}: {archive.stderr.decode()}")
-    folder = tmp_path_factory.mktemp("released")
-    adapter = shutil.copytree(adapter_folder("lfm2"), folder / "adapter")
-    weights = read_weights(adapter / WEIGHTS_NAME)  # the release knows no matrices in 8 bits
-    save_file(weights.tensors, adapter / WEIGHTS_NAME, weights.metadata | {"format_version": "1"})
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar, pytest.MonkeyPatch.context() as patch:
-        write_folder(folder, {member.name: tar.extractfile(member).read() for member in tar if member.isfile()})
-        patch.syspath_prepend(folder)
-        model = importlib.import_module("release").DiffusionLFMForCausalLM.from_pretrained(adapter)
-    model.save_pretrained(folder / "saved")
-    return read_folder(folder / "saved")
+def flat():
+    """A repository of format 1 whose config leads straight to root modules. These stand in for that code."""
+    files = read_folder(FORMAT_1 / "repository")
+    config = json.loads(files["config.json"]) | {"base_model_name_or_path": str(FORMAT_1 / "backbone")}
+    assert "auto." not in str(config["auto_map"])
+    names = [name for name in read_code() if "/" not in name and name != "auto.py"]
+    return files | {"config.json": json.dumps(config).encode()} | dict.fromkeys([*names, "rows.py"], b"# flat\n")
 
 
 @pytest.fixture(scope="module")
@@ -262,23 +244,29 @@ def test_offline(online, hub, home, saved, tour):
 
 
 @pytest.mark.outside
-def test_the_release_loads_beside_new_code_and_is_replaced_by_it(hub, saved, released, lfm, tmp_path):
-    own = {"README.md": b"Mine", "notes.py": released["rows.py"], "ops.py": released["ops.py"] + b"# edited\n"}
-    old = released | own
-    assert new_tokens(load(write_folder(tmp_path / "old", old)), steps=2) == new_tokens(lfm, steps=2)
+def test_a_flat_repository_opens_and_is_replaced_without_loss(hub, saved, flat, lfm, tmp_path):
+    own = {"README.md": b"Mine", "notes.py": b"mine = True\n", "ops.py": b"# edited\n"}
+    stored = load(write_folder(tmp_path / "old", flat | own), dtype=torch.float32)
+    assert new_tokens(stored, steps=2) == json.loads((FORMAT_1 / "steps.json").read_text())
     hub.commit("org/new", saved)
-    for branch in ("main", "release"):
-        hub.commit("org/old", old, branch)
+    hub.commit("org/old", flat | own)
     found = as_user(UPGRADE, tmp_path, hub)
-    assert found["packaged"] == [False, False, True, True, True, False]
-    assert found["before"] == found["after"] == [new_tokens(lfm, steps=2)] * 3
+    assert found["answers"] == [new_tokens(lfm, steps=2)] * 2
     assert found["text"] == ["<|im_end|>"] * 2
     for files in (read_folder(tmp_path / "old"), hub.files("org/old")):
-        assert files.keys() == (saved | own).keys()
+        assert files.keys() == (flat | saved | own).keys()
         assert (read_code() | own).items() <= files.items()
 
 
-@pytest.mark.parametrize("earlier", ["saved", pytest.param("released", marks=pytest.mark.outside)])
+@pytest.mark.parametrize("name", ["auto.py", "engine/__init__.py"])
+def test_saving_over_a_flat_repository_spares_a_users_file_of_the_same_name(lfm, flat, tmp_path, name):
+    files = flat | {name: b"mine = True\n"}
+    with pytest.raises(OSError, match=f"its own {name}"):
+        lfm.save_pretrained(write_folder(tmp_path, files))
+    assert read_folder(tmp_path) == files
+
+
+@pytest.mark.parametrize("earlier", ["saved", "flat"])
 def test_a_mix_of_two_versions_never_loads(earlier, request, lfm, tmp_path, monkeypatch):
     """The save is stopped after each file in turn, as far as a reader can tell."""
     files = request.getfixturevalue(earlier)
