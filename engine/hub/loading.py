@@ -1,7 +1,6 @@
-"""Finding and loading the backbone."""
+"""Where a backbone is: in a folder, on the Hub, or in a GGUF file. A `Source` hands out its parts."""
 
 import hashlib
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,53 +8,31 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    GenerationConfig,
-)
-
-from ..disk_cache import file_identity
+from ..architectures.registry import fix_config
 from ..extras import require
-from ..model.architecture import check_architecture, check_attention
-from ..model.precision import cpu_has_bf16
+from ..model.architecture import check_attention
 from ..model.vision import NO_VISION_ENCODER, is_vision_model
+from .backbone_config import load_config
+from .backbone_weights import StoredBackbone
 from .checkpoint import WEIGHTS_NAME
 from .fingerprint import fingerprint
 from .gguf_config import read_config
 from .gguf_file import GGUFError, Header, check_whole, is_gguf, read_header
 from .gguf_tokenizer import read_tokenizer
 from .gguf_weights import read_model
-from .quantizer import Quantizer, check_quantizable, quantized_copy
-from .repository_files import find_file, weight_files
-from .tensor_cache import map_converted
+from .load_options import SHARED_HUB_OPTIONS, allows_cpu_only, refuse_unused, take_dtype
+from .load_options import take_hub_options as take_hub_options
+from .quantizer import check_quantizable
+from .repository_files import UnusableFileError, find_file, weight_files
 from .tokenizer import load_processor, load_tokenizer
 
-SHARED_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
-MAX_WIDENED_PARAMETERS = 500_000_000  # parameters
-_AUTOMATIC = ("auto", "balanced", "sequential")
-# What the Auto classes and pipelines add for their own use.
-_INTERNAL = (
-    *("_from_auto", "_from_pipeline", "_commit_hash", "adapter_kwargs", "code_revision", "name_or_path"),
-    "trust_remote_code",
-)
-
-
-def take_hub_options(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Remove the options that locate our own repository from `kwargs`, and return them."""
-    for name in _INTERNAL:
-        kwargs.pop(name, None)
-    found = {name: kwargs.pop(name, None) for name in (*SHARED_HUB_OPTIONS, "revision", "subfolder")}
-    return {name: value for name, value in found.items() if value is not None}
+_GGUF_STAMP = "gguf:"
+_BYTES_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True)
 class Source:
-    """Where a backbone is, and how to fetch it."""
+    """A backbone in safetensors. `name` is its folder or Hub id, and `hub` has the options to fetch it with."""
 
     name: str
     hub: dict[str, Any]
@@ -63,61 +40,81 @@ class Source:
 
     @classmethod
     def take(cls, kwargs: dict[str, Any], config: Any, repository: str, hub: dict[str, Any]) -> "Source":
-        """The backbone that `kwargs` asks for, or else the config's. Removes the options that say so."""
-        own = config.base_model_name_or_path
-        name, revision = kwargs.pop("base_model", None), kwargs.pop("base_revision", None)
-        if name is None and not own:
+        """Return the backbone that `kwargs` asks for, or else the one in the `config` of our `repository`.
+
+        The options that say which one are removed from `kwargs`.
+        """
+        recorded = config.base_model_name_or_path
+        name = kwargs.pop("base_model", None)
+        revision = kwargs.pop("base_revision", None)
+        if name is None and not recorded:
             raise OSError(f"{repository}'s config.json names no backbone. Give base_model=.")
-        if name is None or str(name) == own:
-            name, revision = own, revision or config.base_model_revision
-            if Path(repository).is_dir() and (beside := Path(repository, hub.get("subfolder", ""), own)).exists():
-                name = beside
-        if file := kwargs.pop("gguf_file", None):
-            if not isinstance(file, str | Path) or not is_gguf(file):
-                raise ValueError(f"gguf_file must be the name of a .gguf file in base_model, not {file!r}.")
-            name = Path(name, file).as_posix()
+        if name is None or str(name) == recorded:
+            beside_config = Path(repository, hub.get("subfolder", ""), recorded)
+            name = beside_config if Path(repository).is_dir() and beside_config.exists() else recorded
+            revision = revision or config.base_model_revision
+        if gguf_file := kwargs.pop("gguf_file", None):
+            if not isinstance(gguf_file, str | Path) or not is_gguf(gguf_file):
+                raise ValueError(f"gguf_file must be the name of a .gguf file in base_model, not {gguf_file!r}.")
+            name = Path(name, gguf_file).as_posix()
         return cls.at(name, revision, hub, kwargs.pop("trust_base_code", False))
 
     @classmethod
     def at(cls, name: str | Path, revision: str | None, hub: dict[str, Any], trust_code: bool = False) -> "Source":
-        shared = {key: value for key, value in hub.items() if key in SHARED_HUB_OPTIONS}
-        if (path := Path(name).expanduser()).is_dir():
-            return cls(str(path.resolve()), shared, trust_code)
-        if is_gguf(name) and path.is_file():  # the file itself may be a link to a blob of another name
-            return GGUFSource(str(path.parent.resolve() / path.name), shared)
+        """Return the right kind of source for a path or a Hub id."""
+        options = {key: value for key, value in hub.items() if key in SHARED_HUB_OPTIONS}
+        path = Path(name).expanduser()
+        if path.is_dir():
+            return cls(str(path.resolve()), options, trust_code)
+        if is_gguf(name) and path.is_file():
+            # Only the folder is resolved, because the file may be a link to a blob of another name.
+            return GGUFSource(str(path.parent.resolve() / path.name), options)
+        if revision:
+            options["revision"] = revision
         kind = GGUFSource if is_gguf(name) else cls
-        return kind(str(name), shared | ({"revision": revision} if revision else {}), trust_code)
+        return kind(str(name), options, trust_code)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
+        """Name the backbone in errors, and add the advice that fits their cause."""
         try:
             yield
-        except (OSError, SafetensorError, ValueError) as error:
+        except (OSError, ValueError) as error:
             if "trust_remote_code" in str(error):
                 raise ValueError(
                     f"The backbone {self.name} has code of its own. If you trust it, pass trust_base_code=True."
                 ) from error
             if type(error) is ValueError:
                 raise ValueError(f"The backbone {self.name} can't be used. {error}") from error
+            if isinstance(error, UnusableFileError) or Path(self.name).is_dir():
+                raise OSError(f"The backbone {self.name} can't be used. {error}") from error
             raise OSError(
                 f"The backbone {self.name} can't be downloaded or read: {error}\n"
                 "Check its name, the network and your token, or give base_model= a folder that holds a copy."
             ) from error
 
+    def _check_location(self) -> None:
+        """Refuse a path that is not a folder, which would otherwise be taken for a Hub id."""
+        path = Path(self.name).expanduser()
+        if path.is_file():
+            raise UnusableFileError("It is a file, and not a .gguf file. Give the folder that holds its config.json.")
+        if not path.is_dir() and (_looks_like_path(self.name) or len(path.parts) > 2):
+            raise UnusableFileError("There is no such folder. Give its path, or on the Hub owner/repository.")
+
     def whole_config(self) -> Any:
+        """Return the backbone's config. A vision model's has the language model's inside it."""
         with self._explained():
-            if Path(self.name).is_dir() and not Path(self.name, "config.json").is_file():
-                raise OSError("the folder has no config.json.")
-            config = AutoConfig.from_pretrained(self.name, trust_remote_code=self.trust_code, **self.hub)
-        check_architecture(config.text_config if is_vision_model(config) else config)
-        return config
+            self._check_location()
+            return load_config(self.name, self.hub, self.trust_code)
 
     def config(self) -> Any:
-        """The language model's."""
+        """Return the language model's config."""
         return self.whole_config().get_text_config()
 
     def diffusion_file(self) -> Path | None:
+        """Return the backbone's own diffusion.safetensors, which only a merged checkpoint has."""
         with self._explained():
+            self._check_location()
             return find_file(self.name, WEIGHTS_NAME, self.hub)
 
     def fingerprint(self) -> str:
@@ -129,12 +126,15 @@ class Source:
         return self.fingerprint() == stamp
 
     def commit(self) -> str | None:
-        """The Hub commit that this source stands for now, to pin it."""
-        file = None if Path(self.name).is_dir() else find_file(self.name, "config.json", self.hub)
+        """Return the Hub commit that this source stands for now, so that it can be pinned. A folder has none."""
+        if Path(self.name).is_dir():
+            return None
+        file = find_file(self.name, "config.json", self.hub)
         return file.parent.name if file else None
 
     def tokenizer(self, **kwargs: Any) -> Any:
         with self._explained():
+            self._check_location()
             return load_tokenizer(self.name, self.hub, self.trust_code, kwargs)
 
     def processor(self, **kwargs: Any) -> Any:
@@ -145,53 +145,38 @@ class Source:
             return load_processor(self.name, self.hub, self.trust_code, kwargs)
 
     def model(self, **kwargs: Any) -> Any:
+        """Load the backbone. `quantize` is our own option, and the others are those of transformers."""
         check_attention(kwargs.get("attn_implementation"))
         if kwargs.pop("use_safetensors", None) is False:
             raise ValueError("use_safetensors=False is refused, because pickles can run code. Leave it out.")
-        config = self.whole_config()
-        if (precision := kwargs.pop("quantize", None)) is not None:
-            return self._quantized(config, precision, kwargs)
-        dtypes = (kwargs.pop("dtype", None), kwargs.pop("torch_dtype", None))
-        dtype = next((dtype for dtype in dtypes if dtype not in (None, "auto")), "auto")
+        precision = kwargs.pop("quantize", None)
+        dtype = take_dtype(kwargs)
+        config = self._take_config(kwargs)
+        if precision is not None:  # The stored values are what is rounded, so the dtype plays no part.
+            check_quantizable(precision, config, allows_cpu_only(kwargs.pop("device_map", None)))
+            refuse_unused(kwargs, "quantize, which decides how the weights are held")
         with self._explained():
-            files = weight_files(self.name, self.hub)
-            as_stored = dtype in ("auto", config.dtype, str(config.dtype).removeprefix("torch."))
-            if dtype == "auto" and _should_widen(config, files, kwargs):
-                dtype = torch.float32
-            model = (AutoModelForImageTextToText if is_vision_model(config) else AutoModelForCausalLM).from_pretrained(
-                self.name, dtype=dtype, use_safetensors=True, trust_remote_code=self.trust_code, **self.hub, **kwargs
-            )
-        if as_stored and _places(kwargs.get("device_map")) == {"cpu"}:
-            map_converted(model, self.name, [file_identity(file) for file in files])
-        return model
+            stored = StoredBackbone(self.name, self.hub, self.trust_code, config)
+            if precision is None:
+                return stored.load(dtype=dtype, **kwargs)
+        return stored.load_quantized(precision)
 
-    def _quantized(self, config: Any, precision: str, kwargs: dict[str, Any]) -> Any:
-        """Straight from the files, so that the original is never whole in memory."""
-        placement = kwargs.pop("device_map", None)
-        check_quantizable(precision, config, placement in _AUTOMATIC or _places(placement) == {"cpu"})
-        for name in ("dtype", "torch_dtype"):  # the stored values are what is rounded
-            kwargs.pop(name, None)
-        _refuse_others(kwargs, "quantize, which decides how the weights are held")
+    def _take_config(self, kwargs: dict[str, Any]) -> Any:
+        """As in transformers, an option with the name of a setting overrides it. Those are removed from `kwargs`."""
+        config = kwargs.pop("config", None)
+        if config is not None:
+            return fix_config(config)
+        config = self.whole_config()
+        names = [name for name in kwargs if name != "quantization_config" and hasattr(config, name)]
+        if not names:
+            return config
         with self._explained():
-            files = weight_files(self.name, self.hub)
-            identity = [file_identity(file) for file in files], config.to_json_string()
-        if is_vision_model(
-            config
-        ):  # transformers finds the tower's tensors, and in their stored dtype it only maps them
-            return quantized_copy(self.model(dtype=config.dtype), precision, self.name, identity)
-        with self._explained():
-            tensors = {name: tensor for file in files for name, tensor in _mapped(file).items()}
-            quantizer = Quantizer(config, tensors, self.name, identity)
-            has_settings = find_file(self.name, "generation_config.json", self.hub)
-            settings = GenerationConfig.from_pretrained(self.name, **self.hub) if has_settings else None
-        model = quantizer.model(precision)
-        model.name_or_path, model.generation_config = self.name, settings or model.generation_config
-        return model
+            return load_config(self.name, self.hub, self.trust_code, **{name: kwargs.pop(name) for name in names})
 
 
 @dataclass(frozen=True)
 class GGUFSource(Source):
-    """`name` is a file's path, or "owner/repository/file.gguf" on the Hub."""
+    """A backbone in a GGUF file. `name` is the file's path, or "owner/repository/file.gguf" on the Hub."""
 
     @contextmanager
     def _reading(self) -> Iterator[Header]:
@@ -204,16 +189,17 @@ class GGUFSource(Source):
 
     @cached_property
     def _file(self) -> Path:
-        """Found once, or force_download would fetch it for every question."""
-        if (path := Path(self.name)).is_file():
+        """The file is looked for only once, or `force_download` would fetch it for every question."""
+        path = Path(self.name)
+        if path.is_file():
             return path
-        found, parts = None, self.name.split("/", 2)
-        if len(parts) == 3 and not (self.name.startswith(("/", ".", "~")) or path.parent.is_dir()):
+        if self.name.count("/") >= 2 and not _looks_like_path(self.name) and not path.parent.is_dir():
+            owner, repository, file_name = self.name.split("/", 2)
             with self._explained():
-                found = find_file("/".join(parts[:2]), parts[2], self.hub)
-        if found is None:
-            raise GGUFError("There is no such file. Give its path, or on the Hub owner/repository/file.gguf.")
-        return found
+                downloaded = find_file(f"{owner}/{repository}", file_name, self.hub)
+            if downloaded:
+                return downloaded
+        raise GGUFError("There is no such file. Give its path, or on the Hub owner/repository/file.gguf.")
 
     def whole_config(self) -> Any:
         with self._reading() as header:
@@ -225,63 +211,40 @@ class GGUFSource(Source):
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         with self._reading() as header, header.path.open("rb") as file:
-            while piece := file.read(1 << 20):
+            while piece := file.read(_BYTES_AT_ONCE):
                 digest.update(piece)
-        return f"gguf:{digest.hexdigest()}"
+        return _GGUF_STAMP + digest.hexdigest()
 
     def has_fingerprint(self, stamp: object) -> bool:
-        return str(stamp).startswith("gguf:") and self.fingerprint() == stamp  # the file is read only if it may be
+        """The file is only read if the stamp was taken from a GGUF file."""
+        return str(stamp).startswith(_GGUF_STAMP) and self.fingerprint() == stamp
 
     def commit(self) -> str | None:
+        if Path(self.name).is_file():
+            return None
+        folders_inside_repository = self.name.count("/") - 2
         with self._reading() as header:
-            return None if Path(self.name).is_file() else header.path.parents[self.name.count("/") - 2].name
+            return header.path.parents[folders_inside_repository].name
 
     def tokenizer(self, **kwargs: Any) -> Any:
         with self._reading() as header:
             return read_tokenizer(header, **{"name_or_path": self.name} | kwargs)
 
     def model(self, **kwargs: Any) -> Any:
-        attention, placement = kwargs.pop("attn_implementation", None), kwargs.pop("device_map", None)
+        attention = kwargs.pop("attn_implementation", None)
         check_attention(attention)
-        if placement not in _AUTOMATIC and _places(placement) != {"cpu"}:
+        device_map = kwargs.pop("device_map", None)
+        if not allows_cpu_only(device_map):
             raise ValueError(
-                f"A GGUF file runs on the CPU only, and device_map is {placement!r}. "
+                f"A GGUF file runs on the CPU only, and device_map is {device_map!r}. "
                 "Pass device_map='cpu' (--device-map cpu), or give base_model= the model's safetensors."
             )
-        _refuse_others(kwargs, "a GGUF file, which is used as it is")
+        refuse_unused(kwargs, "a GGUF file, which is used as it is")
         with self._reading() as header:
             model = read_model(header, read_config(header), attn_implementation=attention)
         model.name_or_path = model.config.name_or_path = self.name
         return model
 
 
-def _mapped(path: Path) -> dict[str, Tensor]:
-    with safe_open(path, "pt") as file:
-        return {name: file.get_tensor(name) for name in file.keys()}
-
-
-def _refuse_others(kwargs: dict[str, Any], beside: str) -> None:
-    for name, value in kwargs.items():
-        harmless = name in ("low_cpu_mem_usage", "use_safetensors", "offload_folder", "attn_implementation")
-        if not (harmless or value is None or value in (False, "auto", "float32", torch.float32)):
-            raise ValueError(f"{name}={value!r} has no meaning for {beside}. Leave it out.")
-
-
-def _places(placement: Any) -> set[str]:
-    """The devices that a device_map names. 0 is the first GPU."""
-    if placement is None or (placement in _AUTOMATIC and not torch.accelerator.is_available()):
-        return {"cpu"}
-    return set(map(str, placement.values())) if isinstance(placement, dict) else {str(placement)}
-
-
-def _should_widen(config: Any, files: list[Path], kwargs: dict[str, Any]) -> bool:
-    """A CPU without bf16 instructions emulates them slowly, and a small model can afford fp32."""
-    places = _places(kwargs.get("device_map"))
-    quantised = kwargs.get("quantization_config") or getattr(config, "quantization_config", None)
-    if config.dtype != torch.bfloat16 or quantised or not places <= {"cpu", "disk"} or cpu_has_bf16():
-        return False
-    parameters = 0
-    for path in files:
-        with safe_open(path, "pt") as file:
-            parameters += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())
-    return parameters <= MAX_WIDENED_PARAMETERS
+def _looks_like_path(name: str) -> bool:
+    return name.startswith(("/", ".", "~")) or Path(name).is_absolute()

@@ -8,7 +8,7 @@ import torch
 from diffusion_lfm.engine import disk_cache
 from diffusion_lfm.engine.backends.native.build import kernels
 from diffusion_lfm.engine.backends.native.rounding import round_matrix
-from diffusion_lfm.engine.hub import loading, quantizer, tensor_cache
+from diffusion_lfm.engine.hub import backbone_weights, quantizer, tensor_cache
 from diffusion_lfm.engine.model import backbone as backbone_module
 from diffusion_lfm.engine.model.memory import MappedFiles
 from diffusion_lfm.engine.model.quantized import Blocks
@@ -183,7 +183,7 @@ def test_without_a_disk_it_is_only_slower(adapter_folder, kept):
 def test_weights_that_loading_converts_are_mapped(kind, kept, tmp_path, monkeypatch):
     original = tiny_backbone(kind)
     base = save_backbone(copy.deepcopy(original).bfloat16(), tmp_path / "base")
-    monkeypatch.setattr(loading, "cpu_has_bf16", lambda: kind != "llama")
+    monkeypatch.setattr(backbone_weights, "cpu_has_bf16", lambda: kind != "llama")
     model = load(ROOT, base_model=base)
     files, weights = MappedFiles(), dict(model.backbone.named_parameters())
     if not files.mappings:

@@ -5,7 +5,8 @@ import warnings
 
 import pytest
 import torch
-from diffusion_lfm.engine.hub import loading
+from diffusion_lfm.engine.hub import backbone_weights
+from diffusion_lfm.engine.hub.loading import Source
 from helpers import ROOT, backbone_tokens, load, new_tokens, run, save_backbone, tiny_backbone
 
 
@@ -62,17 +63,19 @@ def test_one_changed_weight_makes_a_foreign_backbone(shared_model, tmp_path, own
 @pytest.mark.cpu
 def test_the_default_dtype(adapter_folder, tmp_path, monkeypatch, has_bf16, small, expected):
     tiny_backbone("llama").bfloat16().save_pretrained(tmp_path)
-    monkeypatch.setattr(loading, "cpu_has_bf16", lambda: has_bf16)
-    monkeypatch.setattr(loading, "MAX_WIDENED_PARAMETERS", 10**9 * small)
+    monkeypatch.setattr(backbone_weights, "cpu_has_bf16", lambda: has_bf16)
+    monkeypatch.setattr(backbone_weights, "MAX_WIDENED_PARAMETERS", 10**9 * small)
     assert load(adapter_folder("llama"), base_model=tmp_path).dtype == expected
 
 
 def test_device_0_is_no_cpu(tmp_path, monkeypatch):
     tiny_backbone("llama").bfloat16().save_pretrained(tmp_path)
-    monkeypatch.setattr(loading, "cpu_has_bf16", lambda: False)
-    monkeypatch.setattr(loading.AutoModelForCausalLM, "from_pretrained", lambda name, dtype, **options: dtype)
-    monkeypatch.setattr(loading, "map_converted", lambda *args: None)
-    source = loading.Source.at(tmp_path, None, {})
+    monkeypatch.setattr(backbone_weights, "cpu_has_bf16", lambda: False)
+    auto_class = backbone_weights.AutoModelForCausalLM
+    monkeypatch.setattr(auto_class, "from_pretrained", lambda name, dtype, **options: (dtype, {}))
+    for name in ("map_converted", "check_by_trial_load", "check_report"):
+        monkeypatch.setattr(backbone_weights, name, lambda *args: None)
+    source = Source.at(tmp_path, None, {})
     assert [source.model(device_map=place) for place in (0, {"": 0}, "cpu")] == ["auto", "auto", torch.float32]
 
 

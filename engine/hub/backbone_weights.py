@@ -1,0 +1,79 @@
+"""Turning a backbone's safetensors files into a transformers model, as they are stored or quantised."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+from ..disk_cache import file_identity
+from ..model.precision import cpu_has_bf16
+from ..model.vision import is_vision_model
+from .backbone_check import REPORTING, check_by_trial_load, check_report, check_stored_tensors, is_prequantized
+from .backbone_config import load_generation_config
+from .load_options import devices_of, take_dtype
+from .quantizer import Quantizer, quantized_copy
+from .repository_files import open_tensors, weight_files
+from .tensor_cache import map_converted
+
+MAX_WIDENED_PARAMETERS = 500_000_000
+"""Up to this size, a model in bf16 is loaded in fp32 on a CPU that would have to emulate bf16."""
+
+
+class StoredBackbone:
+    """A backbone's files. Making one downloads them, and refuses them unless they fit `config`."""
+
+    def __init__(self, repository: str, hub: dict[str, Any], trust_code: bool, config: Any) -> None:
+        self.repository = repository
+        self.hub = hub
+        self.trust_code = trust_code
+        self.config = config
+        self.auto_class = AutoModelForImageTextToText if is_vision_model(config) else AutoModelForCausalLM
+        self.generation_config = load_generation_config(repository, hub)
+        self.files = weight_files(repository, hub)
+        self.identity = [file_identity(file) for file in self.files]
+
+        tensors = self._map_tensors()
+        self.parameter_count = sum(tensor.numel() for tensor in tensors.values())
+        check_stored_tensors(config, tensors)
+        # Other people's code may not run on the meta device. For that, the report of the real load has to do.
+        runs_other_code = is_prequantized(config) or bool(getattr(config, "auto_map", None) and trust_code)
+        if not runs_other_code:
+            check_by_trial_load(self.auto_class, repository, hub, config, self.files[0].parent)
+
+    def _map_tensors(self) -> dict[str, Tensor]:
+        tensors = {}
+        for path in self.files:
+            with open_tensors(path) as file:
+                tensors |= {name: file.get_tensor(name) for name in file.keys()}
+        return tensors
+
+    def load(self, **options: Any) -> Any:
+        """Load the model with transformers, to whose `from_pretrained` the options go."""
+        dtype = take_dtype(options)
+        as_stored = dtype in ("auto", self.config.dtype, str(self.config.dtype).removeprefix("torch."))
+        if dtype == "auto" and self._should_widen(options):
+            dtype = torch.float32
+        options |= self.hub | REPORTING | {"use_safetensors": True, "trust_remote_code": self.trust_code}
+        model, report = self.auto_class.from_pretrained(self.repository, config=self.config, dtype=dtype, **options)
+        check_report(model, report)
+        if as_stored and devices_of(options.get("device_map")) == {"cpu"}:
+            map_converted(model, self.repository, self.identity)
+        return model
+
+    def _should_widen(self, options: dict[str, Any]) -> bool:
+        if self.config.dtype != torch.bfloat16 or options.get("quantization_config") or is_prequantized(self.config):
+            return False
+        on_cpu = devices_of(options.get("device_map")) <= {"cpu", "disk"}
+        return on_cpu and self.parameter_count <= MAX_WIDENED_PARAMETERS and not cpu_has_bf16()
+
+    def load_quantized(self, precision: str) -> Any:
+        """Round the weights straight from the files, so that the original is never whole in memory."""
+        identity = (self.identity, self.config.to_json_string())
+        if is_vision_model(self.config):
+            # transformers has to find the vision encoder's tensors. In their stored dtype it only maps them.
+            return quantized_copy(self.load(dtype=self.config.dtype), precision, self.repository, identity)
+        model = Quantizer(self.config, self._map_tensors(), self.repository, identity).model(precision)
+        model.name_or_path = self.repository
+        model.generation_config = self.generation_config or model.generation_config
+        return model
