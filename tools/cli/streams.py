@@ -1,4 +1,4 @@
-"""The standard streams. A terminal keeps its own encoding; files and pipes are UTF-8, whatever the locale."""
+"""The standard streams. A terminal keeps its own encoding. Files and pipes are UTF-8, whatever the locale."""
 
 import io
 import sys
@@ -6,23 +6,32 @@ from collections.abc import Iterator
 
 
 def write_utf8() -> None:
+    """Set the encoding of stdout and stderr. A character that a terminal lacks is written as an escape."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="backslashreplace")
+            encoding = stream.encoding if stream.isatty() else "utf-8"
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
 
 
 def read_lines(prompt: str, limit: int) -> Iterator[str]:
-    """The first `limit` characters of each line of stdin, asked for on stderr."""
+    """Ask for lines with `prompt` on stderr, and yield the first `limit` characters of each, until stdin ends."""
     if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
         sys.stdin.reconfigure(encoding="utf-8-sig")
     while True:
         print(prompt, end="", file=sys.stderr, flush=True)
         try:
-            line = rest = sys.stdin.readline(limit)
-            while rest and not rest.endswith("\n"):
-                rest = sys.stdin.readline(limit)
+            line = _read_line(limit)
         except UnicodeDecodeError as error:
             raise ValueError(f"stdin is not {error.encoding.upper()} text. Convert it.") from error
         if not line:
             return
         yield line.removesuffix("\n")
+
+
+def _read_line(limit: int) -> str:
+    """Return the first `limit` characters of the next line, and skip the rest of it."""
+    line = sys.stdin.readline(limit)
+    piece = line
+    while piece and not piece.endswith("\n"):
+        piece = sys.stdin.readline(limit)
+    return line

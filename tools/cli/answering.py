@@ -1,0 +1,92 @@
+"""What `generate` and `chat` share: reading the decoding flags, and printing an answer as it comes."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from transformers import TextStreamer
+
+from ...engine.structure.schemas import Schema, compile_schema, read_schema
+from ..chat import NO_THINK_IGNORED, Messages, answer_batch, honours_no_think, prompt_ids
+from ..images import check_sight, showing, with_images
+from ..text import read_text
+from ..workspace import warn
+from .arguments import SAMPLING_FLAGS
+from .canvas import CanvasPrinter
+from .loading import load_model
+
+# Each of these flags is passed to generate() under its own name.
+_GENERATE_FLAGS = (
+    *("method", "max_new_tokens", "block_size", "steps", "threshold", "confidence"),
+    *("best_of", "stop_strings", "compile", "temperature", "seed", *SAMPLING_FLAGS),
+)
+_AS_TEXT = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+
+
+class Reply(NamedTuple):
+    text: str
+    output: Any  # all that generate() returned
+
+
+def generate_options(args: Namespace) -> dict[str, Any]:
+    """Return generate()'s options for the flags that were given. A bad schema is refused here, before a model loads."""
+    options = {name: getattr(args, name) for name in _GENERATE_FLAGS if getattr(args, name) is not None}
+    if args.json_schema:
+        options["json_schema"] = _read_schema_file(args.json_schema)
+    return options
+
+
+def system_turns(args: Namespace) -> Messages:
+    return [{"role": "system", "content": args.system}] if args.system else []
+
+
+def load_model_and_tokenizer(args: Namespace) -> tuple[Any, Any]:
+    """Load what answers, and warn if its chat template can't do what --no-think asks."""
+    model = load_model(args)
+    tokenizer = model.default_tokenizer()
+    if args.no_think and not honours_no_think(tokenizer):
+        warn(NO_THINK_IGNORED)
+    return model, tokenizer
+
+
+def print_reply(
+    model: Any, tokenizer: Any, messages: Messages, args: Namespace, images: Sequence[Any] = (), **options: Any
+) -> Reply:
+    """Print one answer as it comes, and then a line about it on stderr. `options` go to generate()."""
+    if images:
+        check_sight(model)
+    prompt = prompt_ids(tokenizer, showing(messages, len(images)), args.no_think)
+    prompt, pixels = with_images(model, prompt, images)
+    streamer = CanvasPrinter(tokenizer) if args.show_steps else TextStreamer(tokenizer, skip_prompt=True, **_AS_TEXT)
+    (tokens,), output = answer_batch(model, [prompt], streamer=streamer, **pixels, **options)
+    text = tokenizer.decode(tokens, **_AS_TEXT)
+    if args.show_steps:  # the canvas went to stderr
+        print(text, flush=True)
+    _print_statistics(output, len(prompt))
+    return Reply(text, output)
+
+
+def _read_schema_file(file: Path) -> Schema:
+    text = read_text(file)
+    try:
+        schema = read_schema(text)
+        compile_schema(schema)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{file}: {error}") from error
+    return schema
+
+
+def _print_statistics(output: Any, prompt_length: int) -> None:
+    stats = output.stats
+    print(
+        f"[{stats['tokens']} tokens, {stats['tokens'] / stats['seconds']:.0f} a second, "
+        f"{output.tokens_per_forward:.2f} a pass; read {stats['prefill_tokens']} of {prompt_length} prompt tokens; "
+        f"ended by {output.finish_reasons[0]}]",
+        file=sys.stderr,
+    )
+    if stats["steered"]:
+        warn(
+            "The token budget ended, so the JSON was closed early and its values may be filler. Raise --max-new-tokens."
+        )
