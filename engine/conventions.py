@@ -1,6 +1,6 @@
-"""Where transformers' conventions meet the decoder: padded prompts, and the options that its own processors serve."""
+"""Where transformers' conventions meet the decoder: padded prompts, and the options that its own processors apply."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +10,12 @@ from torch import Tensor
 
 from .checks import plain
 from .decode.calls import Prompts
-from .decode.options import Options
+from .decode.options import Options, resolve
 from .model.batch import name_embeddings
 
 
 def check_ids(ids: Any, vocab_size: int) -> Tensor:
-    """The ids, on the host."""
+    """A caller's `input_ids` as a tensor [batch, length] on the host."""
     cure = 'Tokenise the prompt: model.generate(**tokenizer(text, return_tensors="pt")).'
     if ids is None:
         raise ValueError(f"input_ids is missing: the prompt is empty. {cure}")
@@ -29,33 +29,47 @@ def check_ids(ids: Any, vocab_size: int) -> Tensor:
         raise TypeError(f"input_ids must hold integers, not {ids.dtype}. {cure}")
     if ids.ndim != 2:
         raise ValueError(f"input_ids must have the shape [batch, length], not {list(ids.shape)}. {cure}")
-    if ids.min() < 0 or ids.max() >= vocab_size:
-        bad = int(ids.min() if ids.min() < 0 else ids.max())
-        raise ValueError(f"input_ids has the id {bad}, outside 0 to {vocab_size - 1}. Use the backbone's tokenizer.")
+    for token in (int(ids.min()), int(ids.max())):
+        if not 0 <= token < vocab_size:
+            raise ValueError(
+                f"input_ids has the id {token}, outside 0 to {vocab_size - 1}. Use the backbone's tokenizer."
+            )
     return ids
 
 
-def id_prompts(given: Any, mask: Any, sources: list[Mapping[str, Any]], vocab_size: int) -> Prompts:
-    """`sources` are the options, the weakest first."""
-    ids = check_ids(given, vocab_size)
-    if mask is None:  # as in transformers: a pad token is padding, unless it is also an EOS
-        pad, eos = (
-            next((plain(source[name]) for source in reversed(sources) if source.get(name) is not None), None)
-            for name in ("pad_token_id", "eos_token_id")
-        )
-        ends = eos if isinstance(eos, list | tuple) else [eos]
-        real = ids.ne(pad if isinstance(pad, int) and pad not in ends else -1)
-        mask = (real.cumsum(1) > 0) & (real.flip(1).cumsum(1).flip(1) > 0)  # only at the edges
-    device = given.device if isinstance(given, Tensor) else ids.device
+def id_prompts(input_ids: Any, mask: Any, sources: list[Mapping[str, Any]], vocab_size: int) -> Prompts:
+    """The prompts of a call with `input_ids`. `sources` are its options, of which a later one wins."""
+    ids = check_ids(input_ids, vocab_size)
+    if mask is None:
+        mask = _infer_mask(ids, _setting(sources, "pad_token_id"), _setting(sources, "eos_token_id"))
+    device = input_ids.device if isinstance(input_ids, Tensor) else ids.device
     return Prompts(_unpad(ids, mask), ids.tolist(), device, {})
 
 
-def embedded_prompts(embeds: Any, given: Any, mask: Any, vocab_size: int, hidden_size: int) -> Prompts:
-    """As in transformers, the backbone reads the embeddings alone, and any ids are only put before the output."""
-    shaped = isinstance(embeds, Tensor) and embeds.ndim == 3 and embeds.shape[2] == hidden_size and embeds.numel()
-    if not shaped or not embeds.is_floating_point() or not embeds.isfinite().all():
+def _setting(sources: list[Mapping[str, Any]], name: str) -> Any:
+    for source in reversed(sources):
+        if source.get(name) is not None:
+            return plain(source[name])
+    return None
+
+
+def _infer_mask(ids: Tensor, pad: Any, eos: Any) -> Tensor:
+    """As in transformers, the pad token is padding unless it is also an EOS. Only a row's edges can be padding."""
+    eos_tokens = eos if isinstance(eos, list | tuple) else [eos]
+    if not isinstance(pad, int) or pad in eos_tokens:
+        return torch.ones_like(ids)
+    is_text = ids.ne(pad)
+    from_first_text = is_text.cumsum(1) > 0
+    up_to_last_text = is_text.flip(1).cumsum(1).flip(1) > 0
+    return from_first_text & up_to_last_text
+
+
+def embedded_prompts(embeds: Any, input_ids: Any, mask: Any, vocab_size: int, hidden_size: int) -> Prompts:
+    """The prompts of a call with `inputs_embeds`. As in transformers, any ids are only put before the output."""
+    has_shape = isinstance(embeds, Tensor) and embeds.ndim == 3 and embeds.shape[2] == hidden_size and embeds.numel()
+    if not has_shape or not embeds.is_floating_point() or not embeds.isfinite().all():
         raise ValueError(f"inputs_embeds must be a tensor [batch, length, {hidden_size}] of finite floats.")
-    shown = [[] for _ in embeds] if given is None else check_ids(given, vocab_size).tolist()
+    shown = [[] for _ in embeds] if input_ids is None else check_ids(input_ids, vocab_size).tolist()
     if len(shown) != len(embeds):
         raise ValueError(f"input_ids has {len(shown)} rows, and inputs_embeds {len(embeds)}. Leave input_ids out.")
     names, rows = name_embeddings(embeds.flatten(0, 1))
@@ -69,7 +83,7 @@ def _unpad(tokens: Tensor, mask: Any) -> list[list[int]]:
         raise ValueError(
             f"attention_mask must hold 0 and 1 in input_ids' shape {list(tokens.shape)}, not {list(mask.shape)}."
         )
-    rows = [row[keep.bool()].tolist() for row, keep in zip(tokens, mask, strict=True)]
+    rows = [row[row_mask.bool()].tolist() for row, row_mask in zip(tokens, mask, strict=True)]
     if not all(rows):
         raise ValueError(
             f"Row {rows.index([])} of input_ids is empty, or all padding by attention_mask. Give it a token."
@@ -77,37 +91,38 @@ def _unpad(tokens: Tensor, mask: Any) -> list[list[int]]:
     return rows
 
 
+def request_options(model: Any, prompt_length: int, **keywords: Any) -> Options:
+    """The options for a `Sequence` with one prompt, from generate()'s keywords. None leaves one to the model."""
+    options = resolve(model.generation_defaults(), [keywords], model.limits, [prompt_length], prompt_length)
+    return with_processors(options, prompt_length, model.device)
+
+
 def with_processors(options: Options, width: int, device: torch.device) -> Options:
-    """Turn `options.standard` into transformers' processors, in its order. Prompts are padded to `width`."""
-    t, eos, end = transformers, list(options.eos_token_id), width + options.max_new_tokens
-
-    def build(**makers: Any) -> tuple[Any, ...]:
-        built = []
-        for name, make in makers.items():
-            if name in options.standard:
-                try:
-                    built.append(make(options.standard[name]))
-                except (ValueError, TypeError, IndexError, RuntimeError) as error:
-                    raise ValueError(f"{name}={options.standard[name]!r} can't be used. {error}") from error
-        return tuple(built)
-
-    if not options.standard:
+    """Add the processors for `options.for_transformers`, in transformers' order. Prompts are padded to `width`."""
+    if not options.for_transformers:
         return options
-    later = build(
-        bad_words_ids=lambda words: t.NoBadWordsLogitsProcessor(words, eos or None),
-        forced_bos_token_id=t.ForcedBOSTokenLogitsProcessor,
-        forced_eos_token_id=lambda ids: t.ForcedEOSTokenLogitsProcessor(end, list(ids), device),
-        exponential_decay_length_penalty=lambda decay: t.ExponentialDecayLengthPenalty(decay, eos, width),
-        begin_suppress_tokens=lambda ids: t.SuppressTokensAtBeginLogitsProcessor(ids, width, device),
-    )
-    return replace(
+    eos = list(options.eos_token_id)
+    max_length = width + options.max_new_tokens
+    early = _build_processors(options, sequence_bias=transformers.SequenceBiasLogitsProcessor)
+    late = _build_processors(
         options,
-        early_processors=build(sequence_bias=t.SequenceBiasLogitsProcessor),
-        logits_processor=later + options.logits_processor,
-        warpers=build(
-            min_p=t.MinPLogitsWarper,
-            typical_p=t.TypicalLogitsWarper,
-            epsilon_cutoff=t.EpsilonLogitsWarper,
-            eta_cutoff=lambda cutoff: t.EtaLogitsWarper(cutoff, device=device),
-        ),
+        bad_words_ids=lambda words: transformers.NoBadWordsLogitsProcessor(words, eos or None),
+        forced_bos_token_id=transformers.ForcedBOSTokenLogitsProcessor,
+        forced_eos_token_id=lambda ids: transformers.ForcedEOSTokenLogitsProcessor(max_length, list(ids), device),
+        exponential_decay_length_penalty=lambda decay: transformers.ExponentialDecayLengthPenalty(decay, eos, width),
+        begin_suppress_tokens=lambda ids: transformers.SuppressTokensAtBeginLogitsProcessor(ids, width, device),
     )
+    return replace(options, early_processors=early, logits_processor=late + options.logits_processor)
+
+
+def _build_processors(options: Options, **makers: Callable[[Any], Any]) -> tuple[Any, ...]:
+    """Call the maker of each option that was given, with the option's value."""
+    processors = []
+    for name, make in makers.items():
+        if name in options.for_transformers:
+            value = options.for_transformers[name]
+            try:
+                processors.append(make(value))
+            except (ValueError, TypeError, IndexError, RuntimeError) as error:
+                raise ValueError(f"{name}={value!r} can't be used. {error}") from error
+    return tuple(processors)

@@ -73,7 +73,9 @@ class Block:
         if quota is None:
             quota = max(sum(pick.confidence >= sequence.options.threshold for pick in picks), self.owes_one)
         for i in sorted(range(len(slots)), key=lambda i: -picks[i].confidence)[:quota]:  # stable, so ties go left
-            clashes = picks[i].token in sequence.repeats(sequence.tokens, self.canvas, slots[i])  # with this very pass
+            clashes = picks[i].token in sequence.banned_repeats(
+                sequence.tokens, self.canvas, slots[i]
+            )  # with this very pass
             self.commit(slots[i], self._pick(logits[i], slots[i]) if clashes else picks[i])
 
     def commit_run(self, logits: Tensor) -> None:

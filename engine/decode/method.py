@@ -1,7 +1,8 @@
-"""A method is a rule for one round. The scheduler owns the pass, so that sequences of every method can share it."""
+"""What a decoding method is: a rule for one round. The scheduler owns the pass, so that all methods can share it."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from ..backends.base import Backend
 from ..drafters.adapter import AdapterDrafter
 from ..drafters.base import Drafter
+from .footprint import Footprint, measure_footprint
 from .sequence import Sequence
 
 State = TypeVar("State")
@@ -21,12 +23,18 @@ class Engine:
     backend: Backend
     drafter: Drafter | None = None
     denoiser: AdapterDrafter | None = None  # for `steps` and `threshold`; without one, the backbone denoises
-    shift: bool = False  # the backbone then predicts slot i from row i - 1
-    stamp: object = field(default_factory=object)  # stands for it, without keeping its weights alive
+    shift: bool = False  # whether the backbone then predicts canvas position i from row i - 1
+    stamp: object = field(default_factory=object)  # stands for this engine, without keeping its weights alive
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        return measure_footprint(self.backend, self.drafter)
 
 
 @dataclass
 class Counters:
+    """The work that a scheduler has done, under the names of generate()'s `stats`."""
+
     forward_passes: int = 0
     denoising_steps: int = 0
     prefill_tokens: int = 0
@@ -35,7 +43,7 @@ class Counters:
 
 
 class Plan(NamedTuple):
-    """What a sequence wants read: its context, and after it a tree, or a canvas if there are no `parents`."""
+    """What a sequence wants read: its context, and then `tokens` as a tree, or without `parents` as a canvas."""
 
     context: list[int]
     tokens: list[int] = []  # noqa: RUF012
@@ -43,35 +51,42 @@ class Plan(NamedTuple):
 
     @property
     def canvas(self) -> int:
+        """The canvas's length, which is 0 for a tree."""
         return len(self.tokens) if self.parents is None else 0
 
 
 class Preview(NamedTuple):
-    """What lies beyond the settled tokens, for display: a guess for each slot, and which are more than guesses."""
+    """What lies beyond the settled tokens, for display: a token for each position, and which are more than guesses."""
 
     tokens: list[int]
     committed: list[bool]
 
 
 class DecodingMethod(ABC, Generic[State]):
-    """A round is `plan`, the scheduler's pass, `settle`, the scheduler's commit, and `follow_up`."""
+    """A round is `plan`, the scheduler's pass, `verify`, the scheduler's commit, and `draft_next`."""
 
     def __init__(self, engine: Engine, counts: Counters) -> None:
-        self.engine, self.backend, self.counts = engine, engine.backend, counts
-        self.states: dict[Sequence, State] = {}  # what a sequence carries from round to round
+        self.engine = engine
+        self.backend = engine.backend
+        self.counts = counts
+        self.states: dict[Sequence, State] = {}  # what each sequence carries from round to round
 
     @abstractmethod
-    def plan(self, sequence: Sequence) -> Plan: ...
+    def plan(self, sequence: Sequence) -> Plan:
+        """What to read for the sequence. It is asked again before each pass until the round has been played."""
 
     @abstractmethod
     def verify(self, hidden: dict[Sequence, Tensor]) -> dict[Sequence, list[int]]:
-        """Advance the sequences. Returns, for any that keeps some, the path through its plan's tokens.
+        """Advance the sequences. Returns, for any that keeps some of its plan's tokens, the path through them.
 
-        hidden: [1 + the plan's tokens, hidden], the final states from the context's last token on.
+        `hidden` has the final states [1 + the plan's tokens, hidden] from the context's last token on.
         """
 
     def draft_next(self, sequences: list[Sequence]) -> None:
-        """Work that needs the cache to be up to date."""
+        """Do the work that needs the caches to be up to date."""
+
+    def preempt(self, sequence: Sequence) -> None:
+        """The sequence loses its cache, and will read its context again. Its text must not change by that."""
 
     def preview(self, sequence: Sequence) -> Preview:
         return Preview([], [])

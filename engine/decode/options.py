@@ -1,16 +1,18 @@
-"""generate()'s options: merged from transformers' three sources, checked once, then frozen."""
+"""generate()'s options: merged from the model's defaults, a generation config and keywords, checked, then frozen."""
 
 import difflib
 import math
 import numbers
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from ..checks import choice, having, integer, list_of, number, plain, several
+from ..checks import choice, having, integer, list_of, number, plain, several, token_ids
 from ..structure.scaffold import parse_scaffold
+from .params import SAMPLING_OPTIONS, SamplingParams
+from .sampling import Sampler
 from .standard import APPLIED_BY_TRANSFORMERS, IGNORED, REFUSED, is_neutral
 
 EXACT_METHODS = ("speculative", "autoregressive")
@@ -19,18 +21,10 @@ CONFIDENCES = ("probability", "margin", "entropy")
 DEFAULT_NEW_TOKENS = 256
 MAX_CANDIDATES = 256
 
-_ONLY_FOR = {
-    "steps": ("steps",),
-    "threshold": ("threshold",),
-    "confidence": ("steps", "threshold"),
-    "remask_low_conf": ("steps", "threshold"),
-    "prefix_window": ("steps", "threshold"),
-}
-
 
 @dataclass(frozen=True)
 class ModelLimits:
-    """What the options depend on. `kind` is "adapter", "merged", or "foreign": a backbone with no denoiser."""
+    """What the options depend on. `kind` is "adapter", "merged", or "foreign" for a backbone with no denoiser."""
 
     kind: str
     vocab_size: int
@@ -45,6 +39,8 @@ class ModelLimits:
 
 @dataclass(frozen=True)
 class Options:
+    """docs/generation.md explains the fields, which are generate()'s keywords but for the last three."""
+
     method: str
     block_size: int
     steps: int
@@ -56,15 +52,7 @@ class Options:
     confidence: str = "probability"
     remask_low_conf: float = 0.0
     prefix_window: int | None = None
-    top_k: int = 0
-    top_p: float = 1.0
-    seed: int | None = None
-    repetition_penalty: float = 1.0
-    repetition_penalty_cap: int = 1
-    repetition_window: int | None = None
-    no_repeat_ngram_size: int = 0
-    max_repeat: int | None = None
-    suppress_tokens: tuple[int, ...] = ()
+    seed: int | tuple[int, ...] | None = None  # for the whole call, or one for each prompt
     eos_token_id: tuple[int, ...] = ()
     pad_token_id: int | None = None
     stop_strings: tuple[str, ...] = ()
@@ -86,21 +74,39 @@ class Options:
     output_scores: bool = False
     renormalize_logits: bool = False
     prefix_allowed_tokens_fn: Callable[[int, Any], list[int]] | None = None
-    # Not options themselves: those of `SERVED` as they were given, and what serves them.
-    standard: Mapping[str, Any] = field(default_factory=dict)
-    early_processors: tuple[Callable[..., Any], ...] = ()  # before the repetition penalty
-    warpers: tuple[Callable[..., Any], ...] = ()
+
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    for_transformers: Mapping[str, Any] = field(default_factory=dict)  # the options that its processors apply
+    early_processors: tuple[Callable[..., Any], ...] = ()  # those of its processors that come before our penalties
+
+    def sampler(self, seed: int, stream: int = 0) -> Sampler:
+        """A sampler for the only prompt. It draws as row number `stream` of a call with this seed does."""
+        (temperature,) = self.temperature
+        return Sampler(temperature, params=self.sampling, seed=seed, stream=stream)
 
     def for_prompt(self, index: int) -> "Options":
-        """`prefix_allowed_tokens_fn` is told which prompt it serves."""
-        if (allowed := self.prefix_allowed_tokens_fn) is None:
+        """The options of prompt number `index`, which `prefix_allowed_tokens_fn` is told."""
+        allowed_tokens = self.prefix_allowed_tokens_fn
+        if allowed_tokens is None:
             return self
 
         def constrain(ids: Any, scores: Any) -> Any:
-            kept = ids.new_tensor(list(allowed(index, ids[0])))
-            return scores + scores.new_full(scores.shape, -math.inf).index_fill(1, kept, 0)
+            allowed = ids.new_tensor(list(allowed_tokens(index, ids[0])))
+            return scores + scores.new_full(scores.shape, -math.inf).index_fill(1, allowed, 0)
 
         return replace(self, logits_processor=(constrain, *self.logits_processor))
+
+    @property
+    def top_k(self) -> int:
+        return self.sampling.top_k
+
+    @property
+    def top_p(self) -> float:
+        return self.sampling.top_p
+
+    @property
+    def warpers(self) -> SamplingParams:
+        return self.sampling
 
     @property
     def exact(self) -> bool:
@@ -108,12 +114,12 @@ class Options:
 
     @property
     def copies(self) -> int:
-        """Candidates for each prompt."""
+        """How many candidates each prompt has."""
         return self.best_of or self.num_return_sequences
 
     @property
     def records(self) -> bool:
-        """Whether each token's logits are kept."""
+        """Whether each token's logits or scores are kept."""
         return self.return_dict_in_generate and (self.output_logits or self.output_scores)
 
     @property
@@ -122,10 +128,110 @@ class Options:
 
     @property
     def padding(self) -> int:
-        return next(token for token in (self.pad_token_id, *self.eos_token_id, 0) if token is not None)
+        """The token that fills a row after its end."""
+        if self.pad_token_id is not None:
+            return self.pad_token_id
+        return self.eos_token_id[0] if self.eos_token_id else 0
+
+
+Settings = dict[str, Any]
+"""Checked values by their keywords, on their way to becoming `Options`."""
+
+KEYWORDS = frozenset(
+    ({declared.name for declared in fields(Options)} - {"sampling", "for_transformers", "early_processors"})
+    | {"do_sample", "max_length", "min_length", *SAMPLING_OPTIONS, *APPLIED_BY_TRANSFORMERS}
+)
+
+_METHODS_THAT_USE = {
+    "steps": ("steps",),
+    "threshold": ("threshold",),
+    "confidence": ("steps", "threshold"),
+    "remask_low_conf": ("steps", "threshold"),
+    "prefix_window": ("steps", "threshold"),
+}
+
+
+def resolve(
+    defaults: Mapping[str, Any],
+    sources: Iterable[Mapping[str, Any]],
+    limits: ModelLimits,
+    lengths: list[int],
+    width: int,
+) -> Options:
+    """`defaults` come from the model and `sources` from the call. The prompts' `lengths` are padded to `width`."""
+    defaults = dict(defaults)
+    # The default length yields to the context and to a scaffold's size. A length from the call does not.
+    default_length = defaults.pop("max_new_tokens", None) or DEFAULT_NEW_TOKENS
+    settings = _merge([defaults, *sources], limits.vocab_size)
+    settings["method"] = _choose_method(settings, limits)
+    _fill_in_block_settings(settings, limits)
+    _spread_over_prompts(settings, len(lengths))
+    if "scaffold" in settings:
+        settings["scaffold"] = parse_scaffold(settings["scaffold"])
+        default_length = _longest_filling(settings["scaffold"])
+    settings.setdefault("min_new_tokens", max(settings.pop("min_length", 0) - width, 0))
+    settings["max_new_tokens"] = _max_new_tokens(settings, default_length, width, max(lengths), limits.context)
+    sampling = SamplingParams(**_take(settings, SAMPLING_OPTIONS))
+    for_transformers = _take(settings, APPLIED_BY_TRANSFORMERS)
+    for_transformers = {name: value for name, value in for_transformers.items() if not is_neutral(name, value)}
+    options = Options(**settings, sampling=sampling, for_transformers=for_transformers)
+    for conflict in _conflicts(options):
+        raise ValueError(conflict)
+    _warn_if_beyond_training(options, limits)
+    return options
+
+
+def check_settings(settings: Mapping[str, Any]) -> None:
+    """Check the values of a stored generation config, as far as that can be done without the model or a prompt."""
+    _merge([{name: value for name, value in settings.items() if name in KEYWORDS}], sys.maxsize)
+
+
+def _take(settings: Settings, names: Iterable[str]) -> Settings:
+    return {name: settings.pop(name) for name in names if name in settings}
+
+
+def _merge(sources: Iterable[Mapping[str, Any]], vocab_size: int) -> Settings:
+    """Check each source, and lay it over those before it."""
+    merged: Settings = {}
+    for source in sources:
+        settings = _check_source(source, vocab_size)
+        if "temperature" in settings:
+            settings.setdefault("do_sample", True)
+        if "max_length" in settings:
+            merged.pop("max_new_tokens", None)
+        merged |= settings
+    return merged
+
+
+def _check_source(source: Mapping[str, Any], vocab_size: int) -> Settings:
+    """None means that an option is not given, except for prefix_window, where it means to keep everything."""
+    settings: Settings = {}
+    for keyword, value in source.items():
+        name = "past_key_values" if keyword == "cache" else keyword  # transformers has both names
+        if name not in KEYWORDS:
+            _check_foreign(name, value)
+        elif value is not None:
+            settings[name] = _check(name, value, vocab_size)
+        elif name == "prefix_window":
+            settings[name] = None
+    return settings
+
+
+def _check_foreign(name: str, value: Any) -> None:
+    """Let a keyword that is none of ours pass only if it is transformers', and would change nothing."""
+    if name in REFUSED:
+        if not is_neutral(name, value):
+            raise ValueError(f"{name}={value!r} is not supported. Leave it out, or use model.backbone.generate.")
+    elif name not in IGNORED:
+        similar = difflib.get_close_matches(name, KEYWORDS, n=1)
+        cure = f"Did you mean {similar[0]!r}?" if similar else f"The options are {', '.join(sorted(KEYWORDS))}."
+        raise ValueError(f"{name!r} is not an option of generate(). {cure}")
 
 
 def _check(name: str, value: Any, vocab_size: int) -> Any:
+    """One option's value in its plain form. A bad value raises an error that names the option."""
+    if name in SAMPLING_OPTIONS:
+        return SAMPLING_OPTIONS[name].check(name, value, vocab_size)
     match name:
         case "method":
             return choice(name, value, METHODS)
@@ -135,40 +241,33 @@ def _check(name: str, value: Any, vocab_size: int) -> Any:
             return bool(choice(name, value, (True, False)))
         case "output_logits" | "output_scores" | "renormalize_logits":
             return bool(choice(name, value, (True, False)))
-        case "block_size" | "steps" | "max_new_tokens" | "max_length" | "max_repeat" | "repetition_penalty_cap":
+        case "block_size" | "steps" | "max_new_tokens" | "max_length":
             return integer(name, value, 1)
-        case "min_new_tokens" | "prefix_window" | "top_k" | "no_repeat_ngram_size" | "repetition_window":
-            return integer(name, value, 0)
-        case "min_length" | "seed":
+        case "min_new_tokens" | "min_length" | "prefix_window":
             return integer(name, value, 0)
         case "best_of" | "num_return_sequences":
             return integer(name, value, 1, MAX_CANDIDATES)
-        case "max_time" | "repetition_penalty":
+        case "max_time":
             return number(name, value, 0, above=True)
-        case "top_p":
-            return number(name, value, 0, 1, above=True)
-        case "remask_low_conf" | "min_p" | "typical_p" | "epsilon_cutoff" | "eta_cutoff":
+        case "remask_low_conf":
             return number(name, value, 0, 1)
         case "threshold":
             return number(name, value, -math.inf, 1)
         case "temperature":
-            each = tuple(number(name, one, 0) for one in several(value))
-            return each[0] if isinstance(plain(value), numbers.Real) else each
+            return _one_or_several(value, tuple(number(name, item, 0) for item in several(value)))
+        case "seed":
+            return _one_or_several(value, tuple(integer(name, item, 0) for item in several(value)))
         case "pad_token_id" | "forced_bos_token_id":
             return integer(name, value, 0, vocab_size - 1)
-        case "eos_token_id" | "suppress_tokens" | "begin_suppress_tokens" | "forced_eos_token_id":
-            return tuple(integer(name, token, 0, vocab_size - 1) for token in several(value))
+        case "eos_token_id" | "begin_suppress_tokens" | "forced_eos_token_id":
+            return token_ids(name, value, vocab_size)
         case "bad_words_ids":
             words = list_of(name, value, "non-empty lists of token ids", several)
-            return [[integer(name, token, 0, vocab_size - 1) for token in several(word)] for word in words]
+            return [list(token_ids(name, word, vocab_size)) for word in words]
         case "sequence_bias":
             pairs = list(value.items()) if isinstance(value, Mapping) else value
-            pairs = list_of(
-                name, pairs, "[token ids, bias]", lambda one: isinstance(one, list | tuple) and len(one) == 2
-            )
-            return {
-                tuple(integer(name, token, 0, vocab_size - 1) for token in several(ids)): bias for ids, bias in pairs
-            }
+            pairs = list_of(name, pairs, "[token ids, bias]", _is_pair)
+            return {token_ids(name, ids, vocab_size): bias for ids, bias in pairs}
         case "prefix_allowed_tokens_fn":
             return having(name, value, "__call__")
         case "stop_strings":
@@ -184,48 +283,20 @@ def _check(name: str, value: Any, vocab_size: int) -> Any:
     return value
 
 
-_NAMES = {one.name for one in fields(Options)} - {"standard", "early_processors", "warpers"}
-_NAMES |= {"do_sample", "max_length", "min_length", *APPLIED_BY_TRANSFORMERS}
+def _one_or_several(value: Any, checked: tuple[Any, ...]) -> Any:
+    return checked[0] if isinstance(plain(value), numbers.Real) else checked
 
 
-def _merge(sources: Iterable[Mapping[str, Any]], vocab_size: int) -> dict[str, Any]:
-    """Later sources win. None means "not given", but for prefix_window, where it means "keep everything"."""
-    merged: dict[str, Any] = {}
-    for source in sources:
-        given = {}
-        for name, value in source.items():
-            name = "past_key_values" if name == "cache" else name  # transformers has both names
-            if name in _NAMES:
-                if value is not None or name == "prefix_window":
-                    given[name] = None if value is None else _check(name, value, vocab_size)
-            elif name in REFUSED:
-                if not is_neutral(name, value):
-                    raise ValueError(
-                        f"{name}={value!r} is not supported. Leave it out, or use model.backbone.generate."
-                    )
-            elif name not in IGNORED:
-                close = difflib.get_close_matches(name, _NAMES, n=1)
-                cure = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(sorted(_NAMES))}."
-                raise ValueError(f"{name!r} is not an option of generate(). {cure}")
-        if "temperature" in given:
-            given.setdefault("do_sample", True)
-        if "max_length" in given:
-            merged.pop("max_new_tokens", None)
-        merged |= given
-    return merged
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) == 2
 
 
-def check_settings(settings: Mapping[str, Any]) -> None:
-    """Check the values of a stored generation config, as far as that can be done without the model or a prompt."""
-    _merge([{name: value for name, value in settings.items() if name in _NAMES}], sys.maxsize)
-
-
-def _method(given: dict[str, Any], limits: ModelLimits) -> str:
-    default = "steps" if limits.kind == "merged" and not limits.draft_length else "speculative"
-    method = given.get("method") or next((name for name in ("steps", "threshold") if name in given), default)
-    for name, methods in _ONLY_FOR.items():
-        value = given.get(name)
-        if value is not None and method not in methods and (name, value) != ("remask_low_conf", 0):
+def _choose_method(settings: Settings, limits: ModelLimits) -> str:
+    method = settings.get("method") or _implied_method(settings, limits)
+    for name, methods in _METHODS_THAT_USE.items():
+        value = settings.get(name)
+        does_nothing = value is None or (name == "remask_low_conf" and value == 0)
+        if method not in methods and not does_nothing:
             raise ValueError(
                 f"{name} has no meaning under method={method!r}. Leave it out, or use method={methods[0]!r}."
             )
@@ -237,99 +308,98 @@ def _method(given: dict[str, Any], limits: ModelLimits) -> str:
     return method
 
 
-def _temperatures(given: dict[str, Any], batch: int) -> tuple[float, ...]:
-    temperature = given.get("temperature", 1.0)
-    each = temperature if isinstance(temperature, tuple) else (temperature,) * batch
-    if len(each) != batch:
-        raise ValueError(f"temperature has {len(each)} values for {batch} prompts. Give one number, or one for each.")
-    return each if given.pop("do_sample", False) else (0.0,) * batch
+def _implied_method(settings: Settings, limits: ModelLimits) -> str:
+    for name in ("steps", "threshold"):
+        if name in settings:
+            return name
+    return "steps" if limits.kind == "merged" and not limits.draft_length else "speculative"
 
 
-def _new_tokens(given: dict[str, Any], default: int, width: int, longest: int, context: int | None) -> int:
-    """`width` is the padded prompts' length and `longest` the longest prompt's."""
-    total = given.pop("max_length", None)
-    new = given.get("max_new_tokens", None if total is None else total - width)
-    if new is not None and new < 1:
-        raise ValueError(f"max_length={total} leaves no room after {width} prompt tokens. Use max_new_tokens.")
-    room = math.inf if context is None else context - longest
-    new = new or int(max(1, min(max(default, given.get("min_new_tokens", 0)), room)))
-    window = given.get("prefix_window")
-    if min(new, math.inf if window is None else window + given["block_size"]) > room:
+def _fill_in_block_settings(settings: Settings, limits: ModelLimits) -> None:
+    if settings["method"] not in EXACT_METHODS:
+        settings.setdefault("prefix_window", limits.prefix_window)
+    if settings["method"] == "speculative" and limits.draft_length:
+        settings.setdefault("block_size", limits.draft_length)
+    settings.setdefault("block_size", limits.block_size)
+    settings.setdefault("steps", limits.steps)
+
+
+def _spread_over_prompts(settings: Settings, prompts: int) -> None:
+    """Give each prompt its temperature, and check that a list has one value for each prompt."""
+    for name in ("temperature", "seed"):
+        values = settings.get(name)
+        if isinstance(values, tuple) and len(values) != prompts:
+            raise ValueError(
+                f"{name} has {len(values)} values for {prompts} prompts. Give one number, or one for each."
+            )
+    temperature = settings.get("temperature", 1.0) if settings.pop("do_sample", False) else 0.0
+    settings["temperature"] = temperature if isinstance(temperature, tuple) else (temperature,) * prompts
+
+
+def _longest_filling(scaffold: Iterable[Any]) -> int:
+    """The most tokens that a scaffold can come to, with its EOS. A token has at least one byte."""
+    return 1 + sum(len(piece.encode()) if isinstance(piece, str) else piece.max_tokens for piece in scaffold)
+
+
+def _max_new_tokens(settings: Settings, default: int, width: int, longest: int, context: int | None) -> int:
+    """`width` is the length of the padded prompts, and `longest` that of the longest prompt."""
+    room = sys.maxsize if context is None else context - longest
+    max_length = settings.pop("max_length", None)
+    if "max_new_tokens" in settings:
+        count = settings["max_new_tokens"]
+    elif max_length is not None:
+        count = max_length - width
+        if count < 1:
+            raise ValueError(f"max_length={max_length} leaves no room after {width} prompt tokens. Use max_new_tokens.")
+    else:
+        wanted = max(default, settings["min_new_tokens"])
+        count = max(1, min(wanted, room))
+    window = settings.get("prefix_window")
+    in_context = count if window is None else min(count, window + settings["block_size"])
+    if context is not None and in_context > room:
         raise ValueError(
-            f"{longest} prompt tokens plus max_new_tokens={new} exceed the backbone's context of {context}. "
+            f"{longest} prompt tokens plus max_new_tokens={count} exceed the backbone's context of {context}. "
             "Shorten the prompt or lower max_new_tokens."
         )
-    return new
+    return count
 
 
-def _check_together(options: Options, limits: ModelLimits) -> None:
-    o = options
-    conflicts = {
-        "threshold must be from 0 to 1, unless confidence='entropy'.": o.threshold < 0 and o.confidence != "entropy",
-        f"min_new_tokens={o.min_new_tokens} is above max_new_tokens={o.max_new_tokens}. Lower it.": (
-            o.min_new_tokens > o.max_new_tokens
-        ),
-        "suppress_tokens covers the whole vocabulary. Leave some out.": (
-            len(set(o.suppress_tokens)) == limits.vocab_size
-        ),
-        "Give json_schema or scaffold, not both.": o.json_schema is not None and o.scaffold is not None,
-        "json_schema and scaffold decide where the text ends. Leave min_new_tokens out.": (
-            o.structured and o.min_new_tokens
-        ),
-        "json_schema and scaffold never reopen a slot. Leave remask_low_conf out.": o.structured and o.remask_low_conf,
-        "json_schema and scaffold end with an EOS. Give an eos_token_id.": o.structured and not o.eos_token_id,
-        "num_return_sequences can't be above best_of. Raise best_of.": o.num_return_sequences > o.copies,
-        "best_of and num_return_sequences need sampling, or the candidates are equal. Give a temperature above 0.": (
-            o.copies > 1 and not any(o.temperature)
-        ),
-        "output_scores and output_logits are for the exact methods. Use method='speculative'.": (
-            (o.output_scores or o.output_logits) and not o.exact
-        ),
-        "best_of has `scores` of its own. With output_scores or output_logits, use num_return_sequences instead.": (
-            (o.output_scores or o.output_logits) and o.best_of
-        ),
-        "scorer ranks candidates. Give best_of too.": o.scorer is not None and o.best_of is None,
-        "past_key_values needs prefix reuse. Leave use_cache=False out.": (
-            o.past_key_values is not None and not o.use_cache
-        ),
-        "compile=True needs prefix reuse. Leave use_cache=False out.": o.compile and not o.use_cache,
-    }
-    for message, found in conflicts.items():
-        if found:
-            raise ValueError(message)
-    denoised = not o.exact or (o.method == "speculative" and not limits.draft_length)
-    if denoised and o.block_size > (limits.trained_block_size or math.inf):
+def _conflicts(options: Options) -> Iterator[str]:
+    """A message for each combination of options that can't work."""
+    if options.threshold < 0 and options.confidence != "entropy":
+        yield "threshold must be from 0 to 1, unless confidence='entropy'."
+    if options.min_new_tokens > options.max_new_tokens:
+        yield f"min_new_tokens={options.min_new_tokens} is above max_new_tokens={options.max_new_tokens}. Lower it."
+    if options.json_schema is not None and options.scaffold is not None:
+        yield "Give json_schema or scaffold, not both."
+    if options.structured and options.min_new_tokens:
+        yield "json_schema and scaffold decide where the text ends. Leave min_new_tokens out."
+    if options.structured and options.remask_low_conf:
+        yield "json_schema and scaffold never reopen a position. Leave remask_low_conf out."
+    if options.structured and not options.eos_token_id:
+        yield "json_schema and scaffold end with an EOS. Give an eos_token_id."
+    if options.num_return_sequences > options.copies:
+        yield "num_return_sequences can't be above best_of. Raise best_of."
+    if options.copies > 1 and not any(options.temperature):
+        yield "best_of and num_return_sequences need sampling, or the candidates are equal. Give a temperature above 0."
+    wants_records = options.output_scores or options.output_logits
+    if wants_records and not options.exact:
+        yield "output_scores and output_logits are for the exact methods. Use method='speculative'."
+    if wants_records and options.best_of:
+        yield "best_of has `scores` of its own. With output_scores or output_logits, use num_return_sequences instead."
+    if options.scorer is not None and options.best_of is None:
+        yield "scorer ranks candidates. Give best_of too."
+    if options.past_key_values is not None and not options.use_cache:
+        yield "past_key_values needs prefix reuse. Leave use_cache=False out."
+    if options.compile and not options.use_cache:
+        yield "compile=True needs prefix reuse. Leave use_cache=False out."
+
+
+def _warn_if_beyond_training(options: Options, limits: ModelLimits) -> None:
+    uses_denoiser = not options.exact or (options.method == "speculative" and not limits.draft_length)
+    if uses_denoiser and limits.trained_block_size and options.block_size > limits.trained_block_size:
         warnings.warn(
-            f"block_size={o.block_size} exceeds the {limits.trained_block_size} that this adapter was trained for.",
+            f"block_size={options.block_size} exceeds the {limits.trained_block_size} that this adapter was trained "
+            "for.",
             stacklevel=5,
         )
-
-
-def resolve(
-    defaults: Mapping[str, Any],
-    sources: Iterable[Mapping[str, Any]],
-    limits: ModelLimits,
-    lengths: list[int],
-    width: int,
-) -> Options:
-    """`defaults` come from the model and `sources` from the call. The prompts' `lengths` are padded to `width`."""
-    defaults = dict(defaults)
-    # The default length yields to the context and to a scaffold's size. A length from the call does not.
-    default_new = defaults.pop("max_new_tokens", None) or DEFAULT_NEW_TOKENS
-    given = _merge([defaults, *sources], limits.vocab_size)
-    given["method"] = _method(given, limits)
-    if given["method"] not in EXACT_METHODS:
-        given.setdefault("prefix_window", limits.prefix_window)
-    given.setdefault("block_size", (given["method"] == "speculative" and limits.draft_length) or limits.block_size)
-    given.setdefault("steps", limits.steps)
-    given["temperature"] = _temperatures(given, len(lengths))
-    if "scaffold" in given:
-        given["scaffold"] = parse_scaffold(given["scaffold"])
-        default_new = 1 + sum(len(p.encode()) if isinstance(p, str) else p.max_tokens for p in given["scaffold"])
-    given.setdefault("min_new_tokens", max(given.pop("min_length", 0) - width, 0))
-    standard = {name: given.pop(name) for name in APPLIED_BY_TRANSFORMERS if name in given}
-    given["standard"] = {name: value for name, value in standard.items() if not is_neutral(name, value)}
-    given["max_new_tokens"] = _new_tokens(given, default_new, width, max(lengths), limits.context)
-    options = Options(**given)
-    _check_together(options, limits)
-    return options

@@ -1,11 +1,12 @@
-"""The exact methods: check a tree of guesses causally, and keep the agreeing path and one more token.
+"""The exact methods: verify a tree of drafted tokens causally, and keep the path that agrees, and one more token.
 
-Autoregression is the check of an empty tree.
+Autoregression is the verification of an empty tree. Row 0 of a sequence's logits follows its context, and row i + 1
+follows node i of its tree.
 """
 
+from collections.abc import Sequence as Values
 from contextlib import nullcontext
 from itertools import islice
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -20,71 +21,99 @@ from .method import Counters, DecodingMethod, Engine, Plan, Preview
 from .sampling import Pick, read_picks
 from .sequence import Sequence
 
+Ranking = Values[float]
+"""One row of `Backend.best`: the sum of the logits, the best tokens, and then their logits."""
+
 
 class Speculation(DecodingMethod[Draft]):
-    """A round checks the last round's drafts, then makes the next ones."""
+    """A round verifies the last round's drafts, and then makes the next ones."""
 
     def __init__(self, engine: Engine, counts: Counters) -> None:
         super().__init__(engine, counts)
         self.pacer = Pacer(self.backend.costs, engine.drafter.costs) if engine.drafter else None
         self._histories: WeakKeyDictionary[Sequence, History | None] = WeakKeyDictionary()
 
-    def _nodes(self, sequence: Sequence) -> list[Node]:
-        if sequence in self.states:
-            return self.states[sequence].nodes
-        forced_tokens = sequence.forced_tokens[
-            : min(sequence.room - 1, self.backend.chunk)
-        ]  # a draft that is sure to hold
-        return [Node(token, at, 1.0) for at, token in enumerate(forced_tokens, ROOT)]
-
     def plan(self, sequence: Sequence) -> Plan:
         nodes = self._nodes(sequence)
         return Plan(sequence.context(), [node.token for node in nodes], [node.parent for node in nodes])
 
+    def _nodes(self, sequence: Sequence) -> list[Node]:
+        """The tree to verify. Forced tokens that wait for their logits are a draft that is sure to hold."""
+        if sequence in self.states:
+            return self.states[sequence].nodes
+        if not sequence.forced_tokens:
+            return []
+        # A memory budget has room for the records of one block in each round.
+        longest = sequence.options.block_size if _is_under_budget(sequence) else self.backend.chunk
+        tokens = sequence.forced_tokens[: min(sequence.room - 1, longest)]
+        return [Node(token, parent, 1.0) for parent, token in enumerate(tokens, ROOT)]
+
+    def preempt(self, sequence: Sequence) -> None:
+        self.states.pop(sequence, None)
+
+    def preview(self, sequence: Sequence) -> Preview:
+        guesses = self.states[sequence].tokens if sequence in self.states else []
+        return Preview(guesses, [False] * len(guesses))
+
+    # Verifying
+
     def verify(self, hidden: dict[Sequence, Tensor]) -> dict[Sequence, list[int]]:
-        drafter, paths = self.engine.drafter, {}
-        ranks = drafter.ranks if drafter and not self.states.keys().isdisjoint(hidden) else 0
-        rows, best = self._pick(hidden, ranks)
+        drafted = [sequence for sequence in hidden if sequence in self.states]
+        ranks = self.engine.drafter.ranks if self.engine.drafter and drafted else 0
+        rows, rankings = self._pick(hidden, ranks)
+        paths = {}
         for sequence in hidden:
-            before = len(sequence.tokens)
+            length = len(sequence.tokens)
             with sequence.isolated():
-                paths[sequence] = self._verify(sequence, rows[sequence])
+                paths[sequence] = self._follow_tree(sequence, rows[sequence])
             if self.pacer and ranks and sequence in self.states:
                 with self.pacer.working():
-                    self.states[sequence].learn(sequence.tokens[before:], best[sequence])
-        accepted = sum(len(path) for sequence, path in paths.items() if sequence in self.states)
-        drafts = [self.states.pop(sequence) for sequence in hidden if sequence in self.states]
-        chances = chances_of(drafts)
-        self.counts.drafted += len(chances)
-        self.counts.accepted += accepted
-        if self.pacer and drafts:
-            self.pacer.record(len(hidden), max(draft.steps for draft in drafts), chances, accepted)
+                    self.states[sequence].learn(sequence.tokens[length:], rankings[sequence])
+        if drafted:
+            self._close_drafts(drafted, paths, len(hidden))
         return paths
+
+    def _close_drafts(self, sequences: list[Sequence], paths: dict[Sequence, list[int]], sharing: int) -> None:
+        """Count how the drafts did, and tell the pacer. `sharing` sequences were in the pass."""
+        drafts = [self.states.pop(sequence) for sequence in sequences]
+        accepted = sum(len(paths.get(sequence, ())) for sequence in sequences)
+        probabilities = chances_of(drafts)
+        self.counts.drafted += len(probabilities)
+        self.counts.accepted += accepted
+        if self.pacer:
+            self.pacer.record(sharing, max(draft.steps for draft in drafts), probabilities, accepted)
 
     def _pick(
         self, hidden: dict[Sequence, Tensor], ranks: int
-    ) -> tuple[dict[Sequence, Tensor | list[Pick]], dict[Sequence, list[Any]]]:
+    ) -> tuple[dict[Sequence, Tensor | list[Pick]], dict[Sequence, list[Ranking]]]:
         """For each sequence, the picks after all of its rows, or else the logits to pick from one by one.
 
-        If `ranks` are wanted, also so many of each row's best tokens.
+        If the drafter wants to learn `ranks` tokens from each row, the rows' rankings are returned too.
         """
-        sizes = [own.shape[0] for own in hidden.values()]
-        logits = self.backend.logits(
-            torch.cat(list(hidden.values())) if len(hidden) > 1 else next(iter(hidden.values()))
-        )
-        greedy, count, best = all(sequence.takes_the_best for sequence in hidden), max(ranks, 1), {}
-        if greedy or ranks:
-            with self.pacer.working() if self.pacer and not greedy else nullcontext():
-                found = iter(self.backend.best(logits, count))
-            best = {sequence: list(islice(found, size)) for sequence, size in zip(hidden, sizes, strict=True)}
-        if greedy:
-            return {one: [Pick(row[1], row[0], *[row[1 + count]] * 3) for row in best[one]] for one in hidden}, best
-        own = dict(zip(hidden, logits.split_with_sizes(sizes), strict=True))
-        tables = {one: self._pick_all(one, own[one]) for one in filter(self._picks_ahead, hidden)}
-        return {**own, **dict(zip(tables, read_picks(list(tables.values())), strict=True))}, best
+        states = list(hidden.values())
+        sizes = [sequence_states.shape[0] for sequence_states in states]
+        logits = self.backend.logits(torch.cat(states) if len(states) > 1 else states[0])
+        if all(sequence.takes_the_best for sequence in hidden):
+            count = max(ranks, 1)
+            rankings = self._rank(logits, list(hidden), sizes, count)
+            return {sequence: _best_picks(rankings[sequence], count) for sequence in hidden}, rankings
+        rankings = {}
+        if ranks:  # only the drafter needs them, so the time is charged to drafting
+            with self.pacer.working() if self.pacer else nullcontext():
+                rankings = self._rank(logits, list(hidden), sizes, ranks)
+        split_logits = dict(zip(hidden, logits.split_with_sizes(sizes), strict=True))
+        ahead = [sequence for sequence in hidden if self._picks_ahead(sequence)]
+        picks = read_picks([self._pick_all(sequence, split_logits[sequence]) for sequence in ahead])
+        return {**split_logits, **dict(zip(ahead, picks, strict=True))}, rankings
+
+    def _rank(
+        self, logits: Tensor, sequences: list[Sequence], sizes: list[int], count: int
+    ) -> dict[Sequence, list[Ranking]]:
+        rankings = iter(self.backend.best(logits, count))
+        return {sequence: list(islice(rankings, size)) for sequence, size in zip(sequences, sizes, strict=True)}
 
     def _picks_ahead(self, sequence: Sequence) -> bool:
-        """Whether to pick after every node at once. That wastes work on rejected nodes, and saves reads."""
+        """Whether to pick after every node at once. That wastes work on rejected nodes, but saves the host reads."""
         if sequence.options.records:
             return False
         if self.backend.reads_are_free:
@@ -96,74 +125,107 @@ class Speculation(DecodingMethod[Draft]):
         for node in self._nodes(sequence):
             branches.append([*branches[node.parent + 1], node.token])
         if sequence.depends_on_text:
-            rows = zip(logits.split(1), branches, strict=True)
-            scores = torch.cat([sequence.process_logits(row, sequence.tokens + own, [MASK], [0]) for row, own in rows])
+            rows = [
+                sequence.process_logits(row, sequence.tokens + branch, [MASK], [0])
+                for row, branch in zip(logits.split(1), branches, strict=True)
+            ]
+            scores = torch.cat(rows)
         else:
             scores = sequence.process_logits(logits, sequence.tokens, [], [])
-        return sequence.picks(logits, scores, [len(sequence.tokens) + len(own) for own in branches])
+        return sequence.picks(logits, scores, [len(sequence.tokens) + len(branch) for branch in branches])
 
-    def _verify(self, sequence: Sequence, rows: Tensor | list[Pick]) -> list[int]:
+    def _follow_tree(self, sequence: Sequence, rows: Tensor | list[Pick]) -> list[int]:
         """Settle the backbone's picks for as long as the draft foresaw them. Returns the nodes that did.
 
-        rows: the picks, or the logits [1 + nodes, vocabulary], for the token after the context and after each node.
+        `rows` has the picks, or the logits [1 + nodes, vocabulary].
         """
-        children = {(node.parent, node.token): i for i, node in reversed(list(enumerate(self._nodes(sequence))))}
+        children: dict[tuple[int, int], int] = {}
+        for index, node in enumerate(self._nodes(sequence)):
+            children.setdefault((node.parent, node.token), index)
         path: list[int] = []
-        at = ROOT
+        current = ROOT
         while sequence.live:
-            row = rows[at + 1]
+            row = rows[current + 1]
             added = sequence.accept(sequence.take(row)) if isinstance(row, Pick) else sequence.advance(row[None])
             for token in added:
-                if (at, token) not in children:
+                if (current, token) not in children:
                     return path
-                path.append(at := children[at, token])
+                current = children[current, token]
+                path.append(current)
         return path
 
+    # Drafting
+
     def draft_next(self, sequences: list[Sequence]) -> None:
-        drafter, pacer = self.engine.drafter, self.pacer
-        wanting = [one for one in sequences if one.live and one.options.method == "speculative" and one.room > 1]
-        wanting = [one for one in wanting if not one.forced_tokens]
-        if not (drafter and pacer and wanting):
+        drafter = self.engine.drafter
+        pacer = self.pacer
+        candidates = [sequence for sequence in sequences if _wants_draft(sequence)]
+        if not (drafter and pacer and candidates):
             return
-        pays = pacer.should_draft(len(wanting))
-        if drafting := [one for one in wanting if pays or not one.options.pacing]:
+        pays = pacer.should_draft(len(candidates))
+        drafting = [sequence for sequence in candidates if pays or not sequence.options.pacing]
+        if drafting:
             with pacer.working():
-                self.states |= self._draft(drafting, drafter, pacer, len(wanting))
+                self.states |= self._draft(drafting, drafter, pacer, len(candidates))
 
     def _draft(self, sequences: list[Sequence], drafter: Drafter, pacer: Pacer, sharing: int) -> dict[Sequence, Draft]:
-        """`sharing` sequences will be in the pass that checks these."""
+        """`sharing` sequences will be in the pass that verifies these drafts."""
         floor = pacer.floor(sharing)
-        drafts = {one: self._open(one, drafter, floor) for one in sequences}
+        drafts = {sequence: self._empty_draft(sequence, drafter, floor) for sequence in sequences}
         drafts = {sequence: draft for sequence, draft in drafts.items() if drafter.can_draft(draft)}
         if not drafts:
             return {}
         drafter.grow(list(drafts.values()), pacer)
-        self.counts.denoising_steps += drafter.denoises
-        self.counts.forward_passes += drafter.full_depth
-        if paced := [draft for draft in drafts.values() if draft.paced]:
-            _, least = pacer.best_cut(sharing, chances_of(paced))
+        if drafter.denoises:
+            self.counts.denoising_steps += 1
+        if drafter.full_depth:
+            self.counts.forward_passes += 1
+        paced = [draft for draft in drafts.values() if draft.paced]
+        if paced:
+            _, least_probability = pacer.best_cut(sharing, chances_of(paced))
             for draft in paced:
-                draft.cut(least)
+                draft.cut(least_probability)
         return drafts
 
-    def _open(self, sequence: Sequence, drafter: Drafter, floor: float) -> Draft:
-        o, sampler, tokens = sequence.options, sequence.sampler, list(sequence.tokens)
+    def _empty_draft(self, sequence: Sequence, drafter: Drafter, floor: float) -> Draft:
+        """A draft that knows all that its verification will go by, so that the drafter can go by it too."""
+        options = sequence.options
+        sampler = sequence.sampler
+        answer = list(sequence.tokens)
         assert sequence.cache
-        draft = Draft(sequence.cache, sequence.ids + tokens, min(o.block_size, sequence.room - 1), paced=o.pacing)
-        draft.guide, draft.eos = sequence.guide.for_draft() if sequence.guide else None, o.eos_token_id
-        if sequence not in self._histories:  # drafts that are shown must not quote other requests
-            self._histories[sequence] = drafter.history(bool(sampler.temperature), hasattr(o.streamer, "put_draft"))
+        depth = min(options.block_size, sequence.room - 1)
+        draft = Draft(sequence.cache, sequence.ids + answer, depth, paced=options.pacing)
+        draft.guide = sequence.guide.for_draft() if sequence.guide else None
+        draft.eos = options.eos_token_id
+        if sequence not in self._histories:
+            is_shown = hasattr(options.streamer, "put_draft")  # such drafts must not quote other requests
+            self._histories[sequence] = drafter.history(bool(sampler.temperature), is_shown, sequence.scope)
         draft.history = self._histories[sequence]
-        if o.pacing:
-            draft.floor, draft.spare = floor, ALTERNATIVES * self.backend.reads_trees
+        if options.pacing:
+            draft.floor = floor
+            draft.spare = ALTERNATIVES if self.backend.reads_trees else 0
         if sampler.temperature:
-            size, device = self.backend.backbone.config.vocab_size, self.backend.device
+            vocab_size = self.backend.backbone.config.vocab_size
+            device = self.backend.device
             draft.temperature = sampler.temperature
-            draft.noise = lambda depth: sampler.noise(len(tokens) + depth, size, device)
-        if o.no_repeat_ngram_size or o.max_repeat:
-            draft.banned = lambda drafted: sequence.repeats(tokens + drafted, [MASK], 0)
+            draft.noise = lambda offset: sampler.noise(len(answer) + offset, vocab_size, device)
+        if options.sampling.bans:
+            draft.banned = lambda drafted: sequence.banned_repeats(answer + drafted, [MASK], 0)
         return draft
 
-    def preview(self, sequence: Sequence) -> Preview:
-        guesses = self.states[sequence].tokens if sequence in self.states else []
-        return Preview(guesses, [False] * len(guesses))
+
+def _best_picks(rankings: list[Ranking], count: int) -> list[Pick]:
+    """Greedy picks from rankings of `count` tokens. Nobody reads their log-probability or confidence."""
+    return [Pick(ranking[1], ranking[0], ranking[1 + count], 0.0, 0.0) for ranking in rankings]
+
+
+def _is_under_budget(sequence: Sequence) -> bool:
+    return sequence.cache is not None and sequence.cache.pool.max_capacity is not None
+
+
+def _wants_draft(sequence: Sequence) -> bool:
+    if sequence.options.method != "speculative" or sequence.forced_tokens or sequence.room <= 1 or not sequence.live:
+        return False
+    if sequence.cache and _is_under_budget(sequence):  # a guide may have forced more tokens than the round reserved for
+        return sequence.slots_to_draft(len(sequence.prompt) + len(sequence.tokens)) <= len(sequence.cache.kv_slots)
+    return True

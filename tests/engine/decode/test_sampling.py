@@ -3,10 +3,12 @@ from collections import Counter
 
 import pytest
 import torch
+import transformers
+from diffusion_lfm.engine.decode.params import SAMPLING_OPTIONS, SamplingParams
 from diffusion_lfm.engine.decode.repetition import is_healthy, penalise, repeated_ngrams
 from diffusion_lfm.engine.decode.sampling import Sampler, read_picks
 from diffusion_lfm.engine.model.batch import MASK
-from helpers import EOS, PROMPT, batch, new_tokens, on_device, rows_of, run
+from helpers import EOS, PROMPT, backbone_tokens, batch, new_tokens, on_device, rows_of, run
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
@@ -47,7 +49,7 @@ def test_sampled_speculation_has_the_backbones_distribution(shared_model, monkey
 def test_the_sampler_equals_transformers_warpers(top_k, top_p):
     logits = torch.randn(12, generator=torch.Generator().manual_seed(0))
     warped = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 12)(None, logits[None] / 1.3))[0]
-    sampler = Sampler(1.3, top_k, top_p, seed=0, stream=0)
+    sampler = Sampler(1.3, params=SamplingParams(top_k=top_k, top_p=top_p))
     rows = on_device(logits).expand(3000, -1)
     counts = Counter(pick.token for pick in read_picks([sampler.picks(rows, rows, range(3000))])[0])
     assert_distributed_as(counts, {token: p for token, p in enumerate(warped.softmax(-1).tolist()) if p})
@@ -139,3 +141,56 @@ def test_a_logits_processor_sees_each_position(model, method):
         return torch.full_like(scores, -math.inf).index_fill(1, on_device([100 + ids.shape[1]]), 0)
 
     assert new_tokens(model, logits_processor=[count], **method) == list(range(107, 131))
+
+
+@pytest.mark.parametrize("copies", [{}, {"num_return_sequences": 2}, {"best_of": 3}], ids=str)
+def test_with_a_seed_for_each_prompt_a_row_is_as_it_is_alone(lfm, method, copies):
+    options = {"temperature": 1.0, "max_new_tokens": 6, "return_dict_in_generate": True, **method, **copies}
+    prompts, seeds = [PROMPT, [9, 8], PROMPT], [7, 7, 2**70]
+
+    def rows(prompts, seed):
+        inputs = batch(prompts)
+        return rows_of(lfm.generate(**inputs, seed=seed, **options), inputs)
+
+    assert rows(prompts, seeds) == [
+        row for prompt, seed in zip(prompts, seeds, strict=True) for row in rows([prompt], seed)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "warper"),
+    [
+        ("min_p", 0.2, transformers.MinPLogitsWarper),
+        ("typical_p", 0.5, transformers.TypicalLogitsWarper),
+        ("epsilon_cutoff", 0.03, transformers.EpsilonLogitsWarper),
+        ("eta_cutoff", 0.2, transformers.EtaLogitsWarper),
+    ],
+)
+def test_a_cutoff_keeps_the_tokens_that_transformers_keeps(name, value, warper):
+    scores = torch.randn(200, 50, generator=torch.Generator().manual_seed(0)) * torch.linspace(0.1, 6, 200)[:, None]
+    scores[:, 7] = -math.inf
+    expected = warper(value)(None, scores.clone())
+    SamplingParams(**{name: value}).apply_cutoffs(scores)
+    assert torch.equal(scores, expected)
+
+
+@pytest.mark.parametrize(
+    ("frequency", "presence", "bias"), [(0.7, 0, {}), (0, -2, {}), (0, 0, {9: 4}), (-1, 2, {"9": 3})]
+)
+def test_penalties_and_biases_follow_openais_formula(lfm, frequency, presence, bias):
+    def formula(ids, scores):
+        counts = ids[0, len(PROMPT) :].bincount(minlength=scores.shape[1])
+        scores = scores - frequency * counts - presence * (counts > 0)
+        scores[0, 9] += sum(bias.values())
+        return scores
+
+    options = {"frequency_penalty": frequency, "presence_penalty": presence, "logit_bias": bias}
+    expected = backbone_tokens(lfm, logits_processor=[formula], max_new_tokens=40)
+    assert new_tokens(lfm, max_new_tokens=40, **options) == expected != new_tokens(lfm, max_new_tokens=40)
+
+
+def test_every_option_that_changes_scores_leaves_the_fast_path():
+    assert SamplingParams().keeps_the_best
+    for name, option in SAMPLING_OPTIONS.items():
+        changes_scores = option.function is not None and not option.is_cutoff
+        assert SamplingParams(**{name: 3}).keeps_the_best != changes_scores, name

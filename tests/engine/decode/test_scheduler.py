@@ -100,3 +100,39 @@ def test_the_time_limit_holds_inside_a_prompt_and_in_the_queue(lfm, monkeypatch)
         scheduler.add(sequence)
     assert [progress.sequence for _ in range(2) for progress in scheduler.step()] == sequences and not scheduler.busy
     assert [(sequence.finish, sequence.tokens) for sequence in sequences] == [("time", [])] * 2
+
+
+@pytest.fixture
+def rows_read(lfm, monkeypatch):
+    """The number of tokens in each pass, where a chunk has 64."""
+    backend, rows = lfm.engine().backend, []
+    monkeypatch.setattr(backend, "chunk", 64)
+    monkeypatch.setattr(
+        backend, "forward", lambda batch, run=backend.forward: rows.append(batch.offsets[-1]) or run(batch)
+    )
+    return rows
+
+
+def test_a_short_request_behind_long_prompts_waits_about_one_chunk(lfm, rows_read):
+    scheduler, options = Scheduler(lfm.engine()), {"method": "autoregressive", "suppress_tokens": [EOS]}
+    for first in range(10, 14):
+        scheduler.add(request(lfm, [first, *PROMPT * 30], **options))
+    scheduler.step()
+    scheduler.add(short := request(lfm, [9] * 10, **options | {"max_new_tokens": 4}))
+    scheduler.step()
+    assert len(short.tokens) == 1
+    while not short.finish:
+        scheduler.step()
+    assert rows_read[0] == 64 and sum(rows_read[1:]) == 64 + 10 + 3
+
+
+@pytest.mark.parametrize("length", [5, 20, 60])
+def test_long_prompts_never_starve_under_a_stream_of_short_ones(lfm, rows_read, length):
+    scheduler = Scheduler(lfm.engine())
+    for long in (longs := [request(lfm, [first] * 96, max_new_tokens=1) for first in (10, 11)]):
+        scheduler.add(long)
+    for step in range(2 * 96 // 16):
+        for first in (20 + step, 50 + step):
+            scheduler.add(request(lfm, [first] * length, max_new_tokens=1))
+        scheduler.step()
+    assert all(long.finish for long in longs) and max(rows_read) <= 64

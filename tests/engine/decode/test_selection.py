@@ -30,7 +30,7 @@ def test_one_prefill_and_the_same_candidates_in_any_batch_size(model, method, mo
     together = run(model, num_return_sequences=5, **SAMPLED, **method)
     assert together.stats["prefill_tokens"] == len(PROMPT)
     assert torch.equal(together.sequences, model.generate(**batch([PROMPT] * 5), **SAMPLED, **method))
-    monkeypatch.setattr(calls, "free_memory", lambda device: 0)
+    monkeypatch.setattr(calls, "available_memory", lambda device: 0)
     assert torch.equal(run(model, num_return_sequences=5, **SAMPLED, **method).sequences, together.sequences)
 
 

@@ -109,3 +109,11 @@ def test_a_stream_ends_when_the_call_fails():
     with pytest.raises(ValueError, match="top_p"):
         run(diffusion_lfm.from_pretrained(CONFORMANCE / "lfm2").model, streamer=streamer, top_p=7)
     assert streamer.ended == 1
+
+
+def test_a_stop_string_fires_on_a_special_token(lfm, tok):
+    special = tok.bos_token_id
+    assert special in tok.all_special_ids
+    options = {"logit_bias": {special: 100}, "max_new_tokens": 5}
+    assert new_tokens(lfm, **options) == [special] * 5
+    assert new_tokens(lfm, stop_strings=[tok.bos_token], **options) == [special]

@@ -45,7 +45,7 @@ def test_a_kept_prefix_can_be_copied_and_pickled(lfm):
     first = run(lfm, suppress_tokens=[EOS])
     prompt = [*first.sequences[0].tolist(), 7]
     for past, read in ((copy.deepcopy(first.cache), 2), (pickle.loads(pickle.dumps(first.cache)), len(prompt))):
-        output = run(lfm, prompt, pool=past)
+        output = run(lfm, prompt, cache=past)
         assert output.stats["prefill_tokens"] == read and past.get_seq_length() == len(prompt) - 2
         assert output.sequences[0, len(prompt) :].tolist() == new_tokens(lfm, prompt)
 

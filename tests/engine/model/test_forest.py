@@ -45,7 +45,7 @@ def test_a_random_tree_equals_its_paths(shared_model, kind, compiled, forests):
             expected = torch.stack([own[len(path) - 1] for own, path in zip(states[0], paths, strict=True)])
             torch.testing.assert_close(output.hidden(i), expected, atol=2e-4, rtol=0)
             texts[i] = paths[kept]
-        pool.commit(output, [path_to(kept, parents) for _, parents, kept in forest])
+        output.commit([path_to(kept, parents) for _, parents, kept in forest])
         assert [cache.tokens for cache in caches] == texts
 
 
@@ -57,11 +57,11 @@ def test_reading_changes_nothing(lfm):
     def read(ids):
         return backend.forward(backend.batch([Segment(cache, ids)]))
 
-    cache.pool.commit(read([5, 6, 7]), [[0, 1, 2]])
+    read([5, 6, 7]).commit([[0, 1, 2]])
     first, _, again = read([8, 9]), read([99] * 9), read([8, 9])
     assert torch.equal(first.states, again.states) and cache.tokens == [5, 6, 7]
     with pytest.raises(RuntimeError, match="later pass"):
-        cache.pool.commit(first, [[0]])
+        first.commit([[0]])
 
 
 @given(texts=st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=20), min_size=20, max_size=20))
