@@ -19,8 +19,11 @@ from transformers import PreTrainedConfig
 from transformers.utils import HF_MODULES_CACHE
 
 _ROOT_FILES = (
-    *("auto.py", "generation_utils.py"),
-    *("configuration_diffusion_lfm.py", "modeling_diffusion_lfm.py", "tokenization_diffusion_lfm.py"),
+    "auto.py",
+    "configuration_diffusion_lfm.py",
+    "generation_utils.py",
+    "modeling_diffusion_lfm.py",
+    "tokenization_diffusion_lfm.py",
 )
 _RELATIVE_IMPORT = re.compile(r"^\s*from (\.+)([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
@@ -55,50 +58,57 @@ def _imports(file: Path, text: str) -> Iterator[Path]:
 
 
 def _fetch(repository: str, options: dict[str, Any]) -> dict[str, bytes]:
-    """The code that this file belongs to."""
+    """Return the code that this file belongs to. `options` are those of `from_pretrained`."""
     hub = {name: options.get(name) for name in ("cache_dir", "token")}
-    where = {name: options[name] for name in ("revision", "subfolder", "local_files_only") if name in options}
-    auto_map = PreTrainedConfig.get_config_dict(repository, **hub, **where)[0]["auto_map"]
-    home = auto_map["AutoConfig"].rpartition("--")[0] or repository  # "org/name--auto.X" borrows another's code
-    if Path(home).is_dir():
-        return read_code(Path(home))
-    commit = Path(__file__).parent.name  # transformers put this file there, so `code_revision` holds
+    location = {name: options[name] for name in ("revision", "subfolder", "local_files_only") if name in options}
+    config, _ = PreTrainedConfig.get_config_dict(repository, **hub, **location)
+    # A config borrows another repository's code by naming its classes "owner/name--auto.Class".
+    code_repository = config["auto_map"]["AutoConfig"].rpartition("--")[0] or repository
+    if Path(code_repository).is_dir():
+        return read_code(Path(code_repository))
+
+    commit = Path(__file__).parent.name  # transformers names this folder after the commit, so `code_revision` holds.
     patterns = [*_ROOT_FILES, "engine/*.py", "engine/*.[ch]"]
-    snapshot = partial(snapshot_download, home, revision=commit, allow_patterns=patterns, **hub)
+    snapshot = partial(snapshot_download, code_repository, revision=commit, allow_patterns=patterns, **hub)
     if options.get("force_download"):
         return read_code(Path(snapshot(force_download=True)))
     try:
-        return read_code(Path(snapshot(local_files_only=True)))  # a commit never changes, so the Hub need not be asked
+        return read_code(Path(snapshot(local_files_only=True)))  # A commit never changes, so the Hub need not be asked.
     except FileNotFoundError as error:
         if options.get("local_files_only") or is_offline_mode():
             raise OSError(
-                f"The cache holds only part of the code of {home}, at commit {commit}. "
+                f"The cache holds only part of the code of {code_repository}, at commit {commit}. "
                 "Load it once with a connection, without HF_HUB_OFFLINE and local_files_only."
             ) from error
     return read_code(Path(snapshot()))
 
 
 def _install(code: dict[str, bytes]) -> str:
-    """Copy the code to where spawned processes find it too, named by its content. Returns the package's name."""
+    """Copy the code to where spawned processes find it too, as a package named by its content. Return that name."""
     name = "diffusion_lfm_" + hashlib.sha256(repr(code).encode()).hexdigest()[:16]
-    target = Path(HF_MODULES_CACHE, "transformers_modules", name)
-    if not target.is_dir():
-        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-            copy = Path(scratch, name)  # the scratch folder itself is closed to the cache's other users
-            for file, content in {"__init__.py": b"", **code}.items():
-                (copy / file).parent.mkdir(parents=True, exist_ok=True)
-                (copy / file).write_bytes(content)
-            try:
-                copy.rename(target)
-            except OSError:
-                if not target.is_dir():  # or else another process was first
-                    raise
+    package = Path(HF_MODULES_CACHE, "transformers_modules", name)
+    if not package.is_dir():
+        _write_package(package, {"__init__.py": b"", **code})
     importlib.invalidate_caches()
     return f"transformers_modules.{name}"
 
 
-class _Entry:
-    """Never instantiated: `from_pretrained` returns what the class of the same name in `module` does."""
+def _write_package(package: Path, files: dict[str, bytes]) -> None:
+    """Make the folder appear whole or not at all, however many processes write it at once."""
+    with tempfile.TemporaryDirectory(dir=package.parent) as scratch:
+        unfinished = Path(scratch, package.name)  # The scratch folder itself is closed to the cache's other users.
+        for name, content in files.items():
+            (unfinished / name).parent.mkdir(parents=True, exist_ok=True)
+            (unfinished / name).write_bytes(content)
+        try:
+            unfinished.rename(package)
+        except OSError:
+            if not package.is_dir():  # If it is there, another process was first.
+                raise
+
+
+class _StandIn:
+    """A stand-in, whose `from_pretrained` returns what that of the class of the same name in `module` does."""
 
     module: str
 
@@ -108,27 +118,28 @@ class _Entry:
 
     @classmethod
     def from_pretrained(cls, repository: str | os.PathLike[str], **kwargs: Any) -> Any:
-        # A config brings its own code: AutoModel remembers this class by the config's, for any repository.
-        package, _, module = type(kwargs.get("config")).__module__.rpartition(".")
-        if module != DiffusionLFMConfig.module:
+        # If the caller passes one of our configs, its package is used. AutoModel remembers this class by the config's
+        # class, so this file may have come from another repository than the one that is loaded.
+        package, _, config_module = type(kwargs.get("config")).__module__.rpartition(".")
+        if config_module != DiffusionLFMConfig.module:
             package = _install(_fetch(str(repository), kwargs))
-        real = getattr(importlib.import_module(f"{package}.{cls.module}"), cls.__name__)
-        return real.from_pretrained(repository, **kwargs)
+        real_class = getattr(importlib.import_module(f"{package}.{cls.module}"), cls.__name__)
+        return real_class.from_pretrained(repository, **kwargs)
 
 
-class DiffusionLFMConfig(_Entry):
+class DiffusionLFMConfig(_StandIn):
     module = "configuration_diffusion_lfm"
 
 
-class DiffusionLFMTokenizer(_Entry):
+class DiffusionLFMTokenizer(_StandIn):
     module = "tokenization_diffusion_lfm"
 
 
-class DiffusionLFMProcessor(_Entry):
+class DiffusionLFMProcessor(_StandIn):
     module = "tokenization_diffusion_lfm"
 
 
-class DiffusionLFMForCausalLM(_Entry):
+class DiffusionLFMForCausalLM(_StandIn):
     module = "modeling_diffusion_lfm"
 
     @classmethod
