@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import CONFIG_MAPPING, AutoConfig, GenerationConfig
 
 from ..architectures.registry import fix_config
@@ -22,7 +23,7 @@ _SIZES = (
     "max_position_embeddings",
     "conv_L_cache",
 )
-_POSITIVE_NUMBERS = ("rms_norm_eps", "norm_eps", "rope_theta")
+_POSITIVE_NUMBERS = ("rms_norm_eps", "norm_eps", "rope_theta", "factor")
 _SECTIONS = ("text_config", "vision_config", "rope_parameters", "rope_scaling", "full_attention", "sliding_attention")
 """These keys hold further settings: those of a part of the model, or of its rotary embedding."""
 
@@ -86,11 +87,21 @@ def _check_values(settings: dict[str, Any]) -> None:
             integer(name, value, 1)
         elif name in _POSITIVE_NUMBERS:
             number(name, value, 0, above=True)
+        elif name in ("dtype", "torch_dtype") and not _is_dtype(value):
+            raise ValueError(f"{name} must be the name of a dtype, such as 'bfloat16', not {value!r}.")
         elif name == "tie_word_embeddings":
             choice(name, value, (True, False))
-        elif name in ("bos_token_id", "eos_token_id", "pad_token_id"):
-            for token_id in several(value):
-                integer(name, token_id, -1)  # Some configs say "no such token" with -1.
+        elif name in ("bos_token_id", "eos_token_id", "pad_token_id") and not all(map(_is_integer, several(value))):
+            raise TypeError(f"{name} must be an integer or a list of them, not {value!r}.")
+
+
+def _is_integer(value: Any) -> bool:
+    return type(value) is int
+
+
+def _is_dtype(value: Any) -> bool:
+    """A model of several parts may give a dtype for each."""
+    return isinstance(value, dict) or isinstance(getattr(torch, str(value), None), torch.dtype)
 
 
 def _check_layers(settings: dict[str, Any]) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from tokenizers import Tokenizer
 from transformers import AutoProcessor, AutoTokenizer, TokenizersBackend
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES, tokenizer_class_from_name
+from transformers.utils import is_protobuf_available, is_sentencepiece_available
 
 from .repository_files import FETCH_AGAIN, UnusableFileError, blaming, find_file, read_json
 
@@ -25,16 +26,13 @@ _TOKENIZER_FILES = (
     "chat_template.jinja",
 )
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "chat_template.json", "chat_template.jinja")
-_OTHER_VOCABULARIES = ("vocab.json", "tokenizer.model", "tekken.json")
-"""transformers can build a tokenizer from one of these where there is no tokenizer.json."""
 _RULE_OPTIONS = ("add_prefix_space", "legacy", "tokenizer_type", "mistral_format")
 """A caller who changes one of these asks for other rules than the file's, which only the named class can build."""
 
 
 def load_tokenizer(repository: str, hub: dict[str, Any], trust_code: bool, options: dict[str, Any]) -> Any:
     """`options` are the caller's keyword arguments for `from_pretrained`."""
-    settings_file = find_file(repository, "tokenizer_config.json", hub)
-    settings = read_json(settings_file) if settings_file else {}
+    settings = _read_settings(repository, hub)
     if trust_code and _has_code(settings):
         return AutoTokenizer.from_pretrained(repository, trust_remote_code=True, **hub, **options)
 
@@ -62,6 +60,15 @@ def load_processor(repository: str, hub: dict[str, Any], trust_code: bool, optio
         return AutoProcessor.from_pretrained(repository, trust_remote_code=trust_code, **hub, **options)
 
 
+def _read_settings(repository: str, hub: dict[str, Any]) -> dict[str, Any]:
+    file = find_file(repository, "tokenizer_config.json", hub)
+    settings = read_json(file) if file else {}
+    max_length = settings.get("model_max_length")
+    if not isinstance(max_length, int | float | None):  # transformers would only fail on it when it encodes a text.
+        raise UnusableFileError(f"In {file}, model_max_length must be a number, not {max_length!r}. Correct it.")
+    return settings
+
+
 def _has_code(settings: dict[str, Any]) -> bool:
     """Whether the repository brings a tokenizer class. Older files list it without the name of the Auto class."""
     auto_map = settings.get("auto_map")
@@ -84,10 +91,23 @@ def _check_tokenizer_file(file: Path) -> None:
 
 
 def _find_other_vocabulary(repository: str, hub: dict[str, Any], settings: dict[str, Any]) -> Path:
-    """Without any vocabulary, transformers would ask for sentencepiece, or silently build an empty tokenizer."""
-    for name in _OTHER_VOCABULARIES:
-        if file := find_file(repository, name, hub):
-            return file
+    """Find a file from which transformers can build a tokenizer where there is no tokenizer.json.
+
+    Without one it would ask for sentencepiece, or silently build an empty tokenizer.
+    """
+    merges = find_file(repository, "merges.txt", hub)
+    vocabulary = find_file(repository, "vocab.json", hub)
+    if merges and vocabulary and _named_class(settings, vocabulary.parent) is not TokenizersBackend:
+        return vocabulary
+    if tekken := find_file(repository, "tekken.json", hub):
+        return tekken
+    if sentencepiece_model := find_file(repository, "tokenizer.model", hub):
+        if not (is_sentencepiece_available() and is_protobuf_available()):
+            raise FileNotFoundError(
+                "tokenizer.json is missing. Download it, or to build it from tokenizer.model, run: "
+                "pip install sentencepiece protobuf"
+            )
+        return sentencepiece_model
     if _has_code(settings):
         raise ValueError("Its tokenizer needs trust_remote_code.")
     raise FileNotFoundError(f"tokenizer.json is missing. {FETCH_AGAIN}")

@@ -68,6 +68,15 @@ def test_a_callers_options_hold(tmp_path):
     assert source.tokenizer(add_prefix_space=True).encode("x") == tokenizer.encode(" x")
 
 
+def test_without_the_file_the_named_class_reads_a_vocabulary_and_merges(tmp_path):
+    save_tokenizer(tmp_path, tokenizer_class="GPT2Tokenizer")
+    Tokenizer.from_file(str(tmp_path / "tokenizer.json")).model.save(str(tmp_path))
+    (tmp_path / "tokenizer.json").unlink()
+    tokenizer = Source.at(tmp_path, None, {}).tokenizer()
+    assert ids_of(tokenizer) == ids_of(AutoTokenizer.from_pretrained(tmp_path))
+    assert tokenizer.decode(tokenizer.encode("It's 2024.")) == "It's 2024."
+
+
 @pytest.mark.outside
 def test_the_default_backbone_keeps_its_rule_for_digits():
     assert AutoTokenizer.from_pretrained(ROOT, trust_remote_code=True).encode("x\n\n1.")[-3:-1] == [1116, 33]
