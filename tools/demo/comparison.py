@@ -1,4 +1,4 @@
-"""One press of Generate: a prompt decoded twice on a worker thread, while the page looks on and may stop it."""
+"""One press of Generate: a prompt is decoded twice on a worker thread, while the page looks on and may stop it."""
 
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
@@ -10,13 +10,13 @@ if TYPE_CHECKING or __package__:
 else:
     from recorder import Frame, Recorder
 
-EXACT = ("speculative", "autoregressive")
+EXACT_METHODS = ("speculative", "autoregressive")
 MAX_CHARACTERS = 100_000  # checked before tokenising, which takes memory and the other visitors' time
 
 
 @dataclass
 class Side:
-    """One method's answer: the latest frame, and at the end generate()'s output."""
+    """One method's answer: its latest frame, and at the end generate()'s output."""
 
     method: str
     frame: Frame = field(default_factory=lambda: Frame(0, []))
@@ -24,57 +24,56 @@ class Side:
 
     @property
     def tokens(self) -> list[int]:
-        return [slot.token for slot in self.frame.slots]
+        return [position.token for position in self.frame.canvas]
 
     @property
-    def speed(self) -> float:
+    def tokens_per_second(self) -> float:
         return self.output.stats["tokens"] / self.output.stats["seconds"]
 
 
 class Comparison:
-    def __init__(self, prompt: str, method: str, length: int, schema: str | None, image: str | None = None) -> None:
-        """`image` is a file's path."""
-        self.prompt, self.length, self.schema, self.image = prompt, length, schema, image
-        self.sides = Side(method), Side("autoregressive")
-        self.started, self.stopped = Event(), Event()
+    """A visitor's request, and its two `sides`: the chosen method's answer, and the autoregressive one."""
+
+    def __init__(
+        self, prompt: str, method: str, max_new_tokens: int, schema: str | None, image_path: str | None = None
+    ) -> None:
+        self.prompt = prompt
+        self.max_new_tokens = max_new_tokens
+        self.schema = schema
+        self.image_path = image_path
+        self.sides = (Side(method), Side("autoregressive"))
+        self.started = Event()
+        self.stopped = Event()
 
     def check(self) -> None:
-        """Refuse what needs no turn on the model to refuse."""
-        for name, text in (("prompt", self.prompt), ("schema", self.schema)):
-            if text is not None and len(text) > MAX_CHARACTERS:
-                raise ValueError(f"The {name} is too long: the limit is {MAX_CHARACTERS:,} characters. Shorten it.")
-            if text is not None and not text.strip():
-                raise ValueError(f"The {name} is empty. Write one.")
+        """Refuse what can be refused without waiting for the model."""
+        _check_text("prompt", self.prompt)
+        if self.schema is not None:
+            _check_text("schema", self.schema)
 
     def run(self, model: Any, tokenizer: Any, compiled: bool | None) -> None:
-        """Raises CancelledError at the first pass after `stopped` is set."""
+        """Fill in both sides. This raises CancelledError at the first pass after `stopped` is set."""
         self.started.set()
-        if self.image:
-            parts = [{"type": "image", "image": model.read_image(self.image, "The image")}]
-            turn = {"role": "user", "content": [*parts, {"type": "text", "text": self.prompt}]}
-            inputs = model.default_processor().apply_chat_template(
-                [turn], add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
-            )
-        elif tokenizer.chat_template:
-            chat = [{"role": "user", "content": self.prompt}]
-            inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-        else:
-            inputs = tokenizer(self.prompt, return_tensors="pt", return_token_type_ids=False)
-        count, context = inputs["input_ids"].shape[1], model.limits.context
-        if context and count + self.length > context:
-            raise ValueError(
-                f"The prompt's {count:,} tokens and {self.length} new ones exceed the model's context of {context:,}. "
-                "Shorten the prompt, or lower New tokens."
-            )
-        options = {"max_new_tokens": self.length, "json_schema": self.schema, "compile": compiled}
-        for side in self.sides:  # one after the other: at once, each would slow the other
+        images = [model.read_image(self.image_path, "The image")] if self.image_path else []
+        inputs = model.chat_inputs([{"role": "user", "content": self.prompt}], images, tokenizer)
+        self._check_fits(inputs["input_ids"].shape[1], model.limits.context)
+        for side in self.sides:  # they run in turn, because at the same time each would slow the other
             side.output = model.generate(
                 **inputs,
-                **options,
                 method=side.method,
+                max_new_tokens=self.max_new_tokens,
+                json_schema=self.schema,
+                compile=compiled,
                 tokenizer=tokenizer,
                 streamer=self._recorder(side),
                 return_dict_in_generate=True,
+            )
+
+    def _check_fits(self, prompt_length: int, context: int | None) -> None:
+        if context and prompt_length + self.max_new_tokens > context:
+            raise ValueError(
+                f"The prompt's {prompt_length:,} tokens and {self.max_new_tokens} new ones exceed the model's context "
+                f"of {context:,}. Shorten the prompt, or lower New tokens."
             )
 
     def _recorder(self, side: Side) -> Recorder:
@@ -84,3 +83,10 @@ class Comparison:
             side.frame = frame
 
         return Recorder(show)
+
+
+def _check_text(name: str, text: str) -> None:
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"The {name} is too long: the limit is {MAX_CHARACTERS:,} characters. Shorten it.")
+    if not text.strip():
+        raise ValueError(f"The {name} is empty. Write one.")

@@ -4,33 +4,52 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 
-class Cell(NamedTuple):
+class CanvasToken(NamedTuple):
     token: int
-    committed: int | None  # the pass, from 1; None for a guess in an open slot
+    committed: int | None  # the number of the pass that committed it, from 1, or None while it is a guess
 
 
 class Frame(NamedTuple):
+    """The answer as it stands after the pass with this `number`."""
+
     number: int
-    slots: list[Cell]
+    canvas: list[CanvasToken]
+
+    @property
+    def slots(self) -> list[CanvasToken]:
+        return self.canvas
 
 
 class Recorder:
+    """Calls `show` with a new frame after each pass."""
+
     def __init__(self, show: Callable[[Frame], None]) -> None:
-        self.show = show
-        self.settled: list[int] | None = None  # until the prompt has gone by
-        self.frame = Frame(0, [])
+        self._show = show
+        self._has_seen_prompt = False
+        self._answer: list[int] = []
+        self._frame = Frame(0, [])
 
     def put(self, value: Any) -> None:
-        self.settled = [] if self.settled is None else self.settled + value.tolist()
+        if self._has_seen_prompt:
+            self._answer += value.tolist()
+        self._has_seen_prompt = True
 
     def put_canvas(self, tokens: list[int], committed: list[bool]) -> None:
-        settled, number, earlier = self.settled or [], self.frame.number + 1, dict(enumerate(self.frame.slots))
-        slots = []
-        for at, (token, sure) in enumerate(zip(settled + tokens, [True] * len(settled) + committed, strict=True)):
-            since = earlier[at].committed if at in earlier and earlier[at].token == token else None
-            slots.append(Cell(token, (since or number) if sure else None))
-        self.frame = Frame(number, slots)
-        self.show(self.frame)
+        all_tokens = self._answer + tokens
+        all_committed = [True] * len(self._answer) + committed
+        canvas = []
+        for position, (token, is_committed) in enumerate(zip(all_tokens, all_committed, strict=True)):
+            canvas.append(CanvasToken(token, self._committing_pass(position, token) if is_committed else None))
+        self._frame = Frame(self._frame.number + 1, canvas)
+        self._show(self._frame)
 
     def end(self) -> None:
         self.put_canvas([], [])
+
+    def _committing_pass(self, position: int, token: int) -> int:
+        """Return the earlier pass that committed this token at this position, or else the present pass."""
+        if position < len(self._frame.canvas):
+            earlier = self._frame.canvas[position]
+            if earlier.token == token and earlier.committed is not None:
+                return earlier.committed
+        return self._frame.number + 1
