@@ -1,4 +1,4 @@
-"""The published LFM diffusion sampler's interface, over our engine."""
+"""The interface of the published LFM diffusion sampler, over our engine. It works on token ids."""
 
 import os
 from collections.abc import Sequence
@@ -11,7 +11,8 @@ from ..configuration_diffusion_lfm import DiffusionLFMConfig
 from ..engine.backends.public import ReferenceBackend
 from ..engine.backends.selftest import SelfTestReport
 from ..engine.hub.checkpoint import WEIGHTS_NAME, read_weights
-from ..engine.hub.loading import Source, take_hub_options
+from ..engine.hub.load_options import take_hub_options
+from ..engine.hub.loading import Source
 from ..engine.model.batch import MASK, Segment
 from ..modeling_diffusion_lfm import DiffusionLFMForCausalLM
 
@@ -22,10 +23,9 @@ class DiffusionLFM(nn.Module):
     def __init__(self, causal_model: Any, mask_embedding: Tensor) -> None:
         super().__init__()
         config = DiffusionLFMConfig(base_model_name_or_path=causal_model.name_or_path)
-        if mask_embedding.shape != (causal_model.config.hidden_size,):
-            raise ValueError(
-                f"mask_embedding must have the shape [{causal_model.config.hidden_size}], the backbone's hidden size."
-            )
+        hidden_size = causal_model.config.hidden_size
+        if mask_embedding.shape != (hidden_size,):
+            raise ValueError(f"mask_embedding must have the shape [{hidden_size}], the backbone's hidden size.")
         self.model = DiffusionLFMForCausalLM(config, causal_model, mask_embedding.detach())
         self._wants_cache = True
 
@@ -46,9 +46,10 @@ class DiffusionLFM(nn.Module):
     def use_prefix_cache(self, wanted: bool) -> None:
         self._wants_cache = bool(wanted)
         if wanted:
-            self.model.engine()
+            self.model.engine()  # runs the self-test, if it has not run yet
 
     def self_test(self, tokenizer: Any = None) -> SelfTestReport:
+        """Compare prefix reuse with the reference path, and switch it on if they agree."""
         self._wants_cache = True
         return self.model.self_test(tokenizer)
 
@@ -66,7 +67,7 @@ class DiffusionLFM(nn.Module):
         prefix_window: int | None = 256,
         remask_low_conf: float = 0.0,
     ) -> tuple[list[int], dict[str, Any]]:
-        """Returns the new ids without the EOS, and counts."""
+        """Return the new ids without the EOS, and the counts of passes and tokens under the published names."""
         if isinstance(prompt_ids, str):
             raise TypeError("prompt_ids must be token ids, not a string. Use tokenizer.encode(text).")
         ids = torch.atleast_2d(torch.as_tensor(prompt_ids))
@@ -87,7 +88,9 @@ class DiffusionLFM(nn.Module):
             use_cache=self._wants_cache,
             return_dict_in_generate=True,
         )
-        tokens = output.sequences[0, ids.shape[1] :].tolist()[: -1 if output.finish_reasons == ["stop"] else None]
+        tokens = output.sequences[0, ids.shape[1] :].tolist()
+        if output.finish_reasons == ["stop"]:
+            tokens = tokens[:-1]
         stats = output.stats
         return tokens, {
             "forward_calls": stats["denoising_steps"],
@@ -98,34 +101,43 @@ class DiffusionLFM(nn.Module):
     def hidden(
         self, ids: Tensor, masked: Tensor, valid: Any = None, prefix_lengths: Any = None, *, p: Any = None
     ) -> Tensor:
-        """Final hidden states [batch, length, hidden]: `hidden(ids, masked, p)`, or with `valid, prefix_lengths`.
+        """Return the final hidden states, of shape [batch, length, hidden].
 
-        A row's positions before its prefix length attend causally, and the rest both ways. Positions that are not
-        `valid` are left out of the pass, and come back as zeros.
+        The published sampler has two forms: `hidden(ids, masked, p)` with one prefix length `p`, and
+        `hidden(ids, masked, valid, prefix_lengths)`. A row's positions before its prefix length attend causally, and
+        the rest both ways. Positions that are not `valid` are left out of the pass, and come back as zeros.
         """
         if prefix_lengths is None:
-            valid, prefix_lengths = (None, valid) if p is None else (valid, p)
+            prefix_lengths = p
+        if prefix_lengths is None:  # in the first form, the third argument is the prefix length
+            prefix_lengths = valid
+            valid = None
         if prefix_lengths is None:
             raise TypeError("hidden() needs the prefix length: hidden(ids, masked, p).")
+
         backend = ReferenceBackend(self.model.parts().backbone())
         ids = ids.to(backend.device)
-        keep = torch.ones_like(ids, dtype=torch.bool) if valid is None else valid.to(ids.device, torch.bool)
+        is_valid = torch.ones_like(ids, dtype=torch.bool) if valid is None else valid.to(ids.device, torch.bool)
         lengths = torch.as_tensor(prefix_lengths, device=ids.device).flatten().expand(len(ids))
-        causal = (keep & (torch.arange(ids.shape[1], device=ids.device) < lengths[:, None])).sum(dim=1).tolist()
-        canvas = ids.masked_fill(masked.to(ids.device, torch.bool), MASK)
-        rows, pool = [row[own].tolist() for row, own in zip(canvas, keep, strict=True)], backend.kv_pool()
-        segments = [
-            Segment(pool.open([]), row, canvas=len(row) - count) for row, count in zip(rows, causal, strict=True) if row
-        ]
+        is_canvas = torch.arange(ids.shape[1], device=ids.device) >= lengths[:, None]
+        masked_ids = ids.masked_fill(masked.to(ids.device, torch.bool), MASK)
+
+        pool = backend.kv_pool()
+        segments = []
+        for row in range(len(ids)):
+            tokens = masked_ids[row, is_valid[row]].tolist()
+            if tokens:
+                canvas_length = int(is_canvas[row, is_valid[row]].sum())
+                segments.append(Segment(pool.open([]), tokens, canvas=canvas_length))
         states = backend.forward(backend.batch(segments)).states[:, -1].to(backend.backbone.dtype)
-        return states.new_zeros(*ids.shape, states.shape[-1]).masked_scatter(keep[..., None], states)
+        return states.new_zeros(*ids.shape, states.shape[-1]).masked_scatter(is_valid[..., None], states)
 
 
 def from_pretrained(checkpoint: str | os.PathLike[str], **kwargs: Any) -> DiffusionLFM:
     """Load a merged checkpoint. `torch_dtype=`, `device_map=` and the like go to its causal LM."""
-    trust = kwargs.pop("trust_base_code", kwargs.get("trust_remote_code", False))
+    trust_code = kwargs.pop("trust_base_code", kwargs.get("trust_remote_code", False))
     hub = take_hub_options(kwargs)
-    source = Source.at(str(checkpoint), hub.get("revision"), hub, trust)
+    source = Source.at(str(checkpoint), hub.get("revision"), hub, trust_code)
     file = source.diffusion_file()
     if file is None:
         raise OSError(f"{checkpoint} has no {WEIGHTS_NAME}, so it is not a merged diffusion checkpoint.")
