@@ -105,7 +105,7 @@ class Runtime:
         with self._lock:
             self._engines: dict[tuple[bool, bool | None], Engine] = {}  # by `use_cache` and `compile`
             self._tested: dict[type[Backend], tuple[Check, Engine | None]] = {}
-            self._watch = WeightWatch()
+            self._weight_watch = WeightWatch()
             self._signature: int | None = None
             self._vision: Vision | None = None
             self.report: SelfTestReport | None = None
@@ -133,12 +133,12 @@ class Runtime:
     def self_test(self, model: Any, tokenizer: Any = None, compiled: bool | None = None) -> SelfTestReport:
         with self._lock:
             self.reset()
-            self._signature = self._watch.signature(model)
+            self._signature = self._weight_watch.signature(model)
             text_ids = None if tokenizer is None else tokenizer.encode(TEXT)
             return self._choose(model, SelfTest(self._backbone(model), text_ids), compiled, test_all=True)
 
     def _reset_if_changed(self, model: Any) -> None:
-        signature = self._watch.signature(model)
+        signature = self._weight_watch.signature(model)
         if signature != self._signature:
             self.reset()
             self._signature = signature

@@ -1,4 +1,4 @@
-"""Attention over a cache's cells: the whole batch padded into one call, or each segment in a call of its own."""
+"""Attention over the KV slots of a pool: the whole batch padded into one call, or each segment in a call of its own."""
 
 import numpy as np
 import torch
@@ -7,119 +7,160 @@ from torch import Tensor
 
 from ..model.batch import Layout, upload
 
-FOLDED_ROWS = 32
-"""Up to this many rows, the heads that share keys become rows of one head. Beyond, repeating the keys costs less."""
+MAX_FOLDED_ROWS = 32
+"""Up to this many rows, the heads that share keys become rows of one head. Beyond it, repeating the keys costs less."""
+SPAN_RATIO = 1.25
+SPAN_SLACK = 32
+"""Keys are read where they lie if they span at most this ratio of their number, plus this many KV slots."""
+
+# What attention costs, in units of using one key for one query.
+READ_COST = 4
+GATHER_COST = 8
+CPU_CALL_COST = 1500
+ACCELERATOR_CALL_COST = 200_000
 
 
 class Group:
-    """The segments from number `first` up to `stop`, as a grid [segments, width] of queries."""
+    """The segments from number `first` up to `stop`, whose queries form one padded grid [segments, width]."""
 
     def __init__(self, layout: Layout, first: int, stop: int) -> None:
-        sizes, batch, device = layout.sizes[first:stop], layout.batch, layout.keys.device
-        self.count, self.width = len(sizes), max(sizes)
+        sizes = layout.sizes[first:stop]
+        batch = layout.batch
         offset = sum(layout.sizes[:first])
+        self.count = len(sizes)
+        self.width = max(sizes)
         self.rows = slice(offset, offset + sum(sizes))
-        self.places = None  # of the rows in the flattened grid, if that has padding
+        self.grid_indices = None  # where the rows lie in the flattened grid, if that has padding
         if min(sizes) < self.width:
-            self.places = upload(np.flatnonzero(np.arange(self.width) < np.array(sizes)[:, None]), device)
-        self.ranks, self.positions = self.pad(layout.ranks[self.rows]), self.pad(layout.positions[self.rows])
-        self.keys = layout.keys[:, first:stop, : max(batch.ends[first:stop]) if batch else None]
-        self.run: range | None = None  # cells that hold all the keys and few others, to be read where they lie
-        self.in_order = True
-        self.plain = False  # it needs no mask but the causal one, if any
-        if batch and self.count == 1:
-            segment, end = batch.segments[first], batch.ends[first]
-            kv_slots = segment.cache.kv_slots[:end]
-            low, high = int(kv_slots.min()), int(kv_slots.max()) + 1
-            if high - low <= 1.25 * end + 32:
-                self.run = range(low, high)
-                self.in_order = high - low == end and bool((kv_slots[1:] > kv_slots[:-1]).all())
-            causal = self.width == end and segment.is_chain and not segment.canvas
-            self.plain = self.in_order and (self.width == 1 or causal)
+            is_row = np.arange(self.width) < np.array(sizes)[:, None]
+            self.grid_indices = upload(np.flatnonzero(is_row), layout.keys.device)
+        self.ranks = self.pad(layout.ranks[self.rows])
+        self.positions = self.pad(layout.positions[self.rows])
+        key_count = max(batch.ends[first:stop]) if batch else None
+        self.keys = layout.keys[:, first:stop, :key_count]
         self._masks: dict[tuple[int | None, torch.dtype, int], Tensor] = {}
 
+        # A single segment may be able to do without gathering its keys, or even without a mask.
+        self.span: range | None = None  # KV slots that hold all its keys and few others
+        self.in_order = True
+        self.needs_mask = True
+        if batch and self.count == 1:
+            segment = batch.segments[first]
+            end = batch.ends[first]
+            self._find_span(segment.cache.kv_slots[:end])
+            is_causal = self.width == end and segment.is_chain and not segment.canvas
+            self.needs_mask = not (self.in_order and (self.width == 1 or is_causal))
+
+    def _find_span(self, kv_slots: np.ndarray) -> None:
+        span = range(int(kv_slots.min()), int(kv_slots.max()) + 1)
+        if len(span) <= SPAN_RATIO * len(kv_slots) + SPAN_SLACK:
+            self.span = span
+            self.in_order = len(span) == len(kv_slots) and bool((kv_slots[1:] > kv_slots[:-1]).all())
+
     def pad(self, packed: Tensor) -> Tensor:
-        """[rows, ...] -> [segments, width, ...], with zeros on the right."""
-        if self.places is not None:
+        """Turn [rows, ...] into [segments, width, ...], with zeros on the right."""
+        if self.grid_indices is not None:
             grid = packed.new_zeros(self.count * self.width, *packed.shape[1:])
-            packed = grid.index_copy_(0, self.places.to(packed.device), packed)
+            packed = grid.index_copy_(0, self.grid_indices.to(packed.device), packed)
         return packed.unflatten(0, (self.count, self.width))
 
     def pack(self, padded: Tensor) -> Tensor:
-        """[segments, width, ...] -> [rows, ...]."""
+        """Undo `pad`."""
         flat = padded.flatten(0, 1)
-        return flat if self.places is None else flat.index_select(0, self.places.to(flat.device))
+        return flat if self.grid_indices is None else flat.index_select(0, self.grid_indices.to(flat.device))
 
     def read(self, store: Tensor) -> tuple[Tensor, Tensor]:
-        """The keys and the values, each [segments, kv_heads, keys, head_dim]."""
-        if self.run:
-            held = store.narrow(1, self.run.start, len(self.run)).unsqueeze(0)
+        """Return the keys and the values, each [segments, kv_heads, keys, head_dim]."""
+        if self.span:
+            entries = store.narrow(1, self.span.start, len(self.span)).unsqueeze(0)
         else:
-            held = store.index_select(1, self.keys[0].flatten().to(store.device))
-            held = held.unflatten(1, (self.count, -1)).transpose(0, 1)
-        keys, values = held.chunk(2, dim=1)
+            kv_slots = self.keys[0].flatten().to(store.device)
+            entries = store.index_select(1, kv_slots).unflatten(1, (self.count, -1)).transpose(0, 1)
+        keys, values = entries.chunk(2, dim=1)
         return keys, values
 
     def mask(self, window: int | None, dtype: torch.dtype, repeats: int = 1) -> Tensor:
-        """[segments, 1, width * repeats, keys], as `read` orders them. Additive: eager attention misreads booleans."""
+        """Return the mask [segments, 1, width * repeats, keys] for the keys as `read` orders them.
+
+        It is additive, because eager attention misreads a boolean one.
+        """
         if (window, dtype, repeats) not in self._masks:
-            kv_slots, seen_from, seen_until, positions = self.keys[:, :, None, :]
-            seen = (seen_from <= self.ranks[..., None]) & (self.ranks[..., None] < seen_until)
-            if window is not None:
-                seen &= positions > self.positions[..., None] - window
-            if self.run and not self.in_order:
-                spread = seen.new_zeros(1, self.width, len(self.run))
-                seen = spread.index_copy_(2, kv_slots.flatten() - self.run.start, seen)
-            mask = torch.full_like(seen, torch.finfo(dtype).min, dtype=dtype).masked_fill_(seen, 0)
+            visible = self._visible(window)
+            mask = torch.full_like(visible, torch.finfo(dtype).min, dtype=dtype).masked_fill_(visible, 0)
             self._masks[window, dtype, repeats] = mask[:, None, :, None].expand(-1, 1, -1, repeats, -1).flatten(2, 3)
         return self._masks[window, dtype, repeats]
 
-    def attend(self, queries: Tensor, store: Tensor, window: int | None) -> Tensor:
-        """[rows, heads, head_dim] -> [rows, heads * head_dim].
+    def _visible(self, window: int | None) -> Tensor:
+        """Return whether each query sees each key, [segments, width, keys]."""
+        kv_slots, seen_from, seen_until, key_positions = self.keys[:, :, None, :]
+        ranks = self.ranks[..., None]
+        visible = (seen_from <= ranks) & (ranks < seen_until)
+        if window is not None:
+            visible &= key_positions > self.positions[..., None] - window
+        if self.span and not self.in_order:
+            over_span = visible.new_zeros(1, self.width, len(self.span))
+            visible = over_span.index_copy_(2, kv_slots.flatten() - self.span.start, visible)
+        return visible
 
-        A mask never goes with `enable_gqa`, which would make CUDA fall back to its slowest kernel.
-        """
+    def attend(self, queries: Tensor, store: Tensor, window: int | None) -> Tensor:
+        """Attend with queries [rows, heads, head_dim], and return [rows, heads * head_dim]."""
         keys, values = self.read(store)
-        if store.device != queries.device:  # a drafter reads a split backbone's keys
-            keys, values = keys.to(queries.device), values.to(queries.device)
-        count, width, (_, heads, size), kv_heads = self.count, self.width, queries.shape, keys.shape[1]
-        grid = queries if self.places is None else self.pad(queries)
-        plain = self.plain and (window is None or self.keys.shape[2] <= window)
-        if width == 1 or (width <= FOLDED_ROWS and not plain):
-            folded = grid.view(count, width, kv_heads, -1).transpose(1, 2).reshape(count, kv_heads, -1, size)
-            mask = None if plain else self.mask(window, keys.dtype, heads // kv_heads)
-            mixed = F.scaled_dot_product_attention(folded, keys, values, mask).reshape(count, kv_heads, width, -1)
+        if store.device != queries.device:  # a drafter reads the keys of a backbone that is split over devices
+            keys = keys.to(queries.device)
+            values = values.to(queries.device)
+        _, heads, head_dim = queries.shape
+        grid = queries if self.grid_indices is None else self.pad(queries)
+        grid = grid.view(self.count, self.width, heads, head_dim)
+        needs_mask = self.needs_mask or (window is not None and self.keys.shape[2] > window)
+        if self.width == 1 or (needs_mask and self.width <= MAX_FOLDED_ROWS):
+            mixed = self._attend_folded(grid, keys, values, window, needs_mask)
+        elif needs_mask:
+            mixed = self._attend_repeated(grid, keys, values, window)
         else:
-            if not plain and heads > kv_heads:
-                keys, values = (held.repeat_interleave(heads // kv_heads, dim=1) for held in (keys, values))
-            grid, mask = grid.view(count, width, heads, size), None if plain else self.mask(window, keys.dtype)
-            mixed = F.scaled_dot_product_attention(
-                grid.transpose(1, 2), keys, values, mask, is_causal=plain, enable_gqa=plain
-            )
-        mixed = mixed.transpose(1, 2).reshape(count * width, -1)
-        return mixed if self.places is None else mixed.index_select(0, self.places)
+            mixed = F.scaled_dot_product_attention(grid.transpose(1, 2), keys, values, is_causal=True, enable_gqa=True)
+        mixed = mixed.transpose(1, 2).reshape(self.count * self.width, -1)
+        return mixed if self.grid_indices is None else mixed.index_select(0, self.grid_indices)
+
+    # Two ways to avoid `enable_gqa`, which together with a mask makes CUDA fall back to its slowest kernel.
+
+    def _attend_folded(self, grid: Tensor, keys: Tensor, values: Tensor, window: int | None, masked: bool) -> Tensor:
+        """Treat the heads that share keys as more rows of one head."""
+        count, width, heads, head_dim = grid.shape
+        kv_heads = keys.shape[1]
+        folded = grid.view(count, width, kv_heads, -1).transpose(1, 2).reshape(count, kv_heads, -1, head_dim)
+        mask = self.mask(window, keys.dtype, heads // kv_heads) if masked else None
+        return F.scaled_dot_product_attention(folded, keys, values, mask).reshape(count, kv_heads, width, -1)
+
+    def _attend_repeated(self, grid: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
+        """Give each head a copy of its keys and values."""
+        repeats = grid.shape[2] // keys.shape[1]
+        if repeats > 1:
+            keys = keys.repeat_interleave(repeats, dim=1)
+            values = values.repeat_interleave(repeats, dim=1)
+        return F.scaled_dot_product_attention(grid.transpose(1, 2), keys, values, self.mask(window, keys.dtype))
 
 
 def is_ragged(layout: Layout) -> bool:
-    """Whether the segments attend sooner one by one than padded and gathered.
-
-    The unit is using a key for one query. On a CPU, reading a key costs about 4, gathering it 8, and a call 1,500.
-    """
+    """Whether the segments attend sooner one by one than padded and gathered into a single call."""
     if layout.batch is None:
         return False
-    call, ends = 1500 if layout.keys.is_cpu else 200_000, layout.batch.ends
-    apart = sum(end * (4 + size) + call for end, size in zip(ends, layout.sizes, strict=True))
-    return apart < len(ends) * max(ends) * (12 + max(layout.sizes))
+    key_counts = layout.batch.ends
+    call_cost = CPU_CALL_COST if layout.keys.is_cpu else ACCELERATOR_CALL_COST
+    apart = sum(keys * (READ_COST + rows) + call_cost for keys, rows in zip(key_counts, layout.sizes, strict=True))
+    together = len(key_counts) * max(key_counts) * (READ_COST + GATHER_COST + max(layout.sizes))
+    return apart < together
+
+
+def _group_segments(layout: Layout) -> list[Group]:
+    count = len(layout.sizes)
+    if is_ragged(layout):
+        return [Group(layout, index, index + 1) for index in range(count)]
+    return [Group(layout, 0, count)]
 
 
 def attend(queries: Tensor, store: Tensor, layout: Layout, window: int | None) -> Tensor:
-    """[rows, heads, head_dim] -> [rows, heads * head_dim]. The rows' own keys are already in `store`."""
-
-    def split() -> list[Group]:
-        count = len(layout.sizes)
-        return [Group(layout, i, i + 1) for i in range(count)] if is_ragged(layout) else [Group(layout, 0, count)]
-
-    groups = layout.shared("groups", split)
+    """Turn queries [rows, heads, head_dim] into [rows, heads * head_dim]. The rows' keys must be in `store` already."""
+    groups = layout.shared("groups", lambda: _group_segments(layout))
     if len(groups) == 1:
         return groups[0].attend(queries, store, window)
     return torch.cat([group.attend(queries[group.rows], store, window) for group in groups])

@@ -1,4 +1,4 @@
-"""The interface of a backend: a whole pass of the backbone, and what it costs."""
+"""The interface of a backend, which runs a whole pass of the backbone and knows what a pass costs."""
 
 import math
 from abc import ABC, abstractmethod
@@ -21,122 +21,144 @@ from .layers import Probe, Stack
 from .ops import Ops, argmax
 
 TILE = 6
-"""Where nothing is measured: a CPU multiplies this many rows while it waits for the weights."""
+"""The estimates assume that a CPU multiplies this many rows while it waits for the weights."""
+EXPERTS_ROW_COST = 0.45
+"""What each further row adds if all layers are mixtures of experts, because it needs other experts than the rest."""
+CPU_CHUNK = 512
+ACCELERATOR_CHUNK = 2048
+"""A pass reads this many tokens of a prompt."""
 
 
 @dataclass(frozen=True)
 class PassCosts:
-    """In units of one pass over a single token."""
+    """What a pass costs by its number of rows, in units of one pass over a single token."""
 
-    curve: tuple[tuple[int, float], ...]  # rows and their cost; straight between the points, and on from the last two
-    experts: float = 0.0  # on top, for each row: it wakes experts of its own
-    seconds: float | None = None  # of the unit, where the curve was measured
+    curve: tuple[tuple[int, float], ...]  # (rows, cost) points, joined by straight lines, of which the last goes on
+    experts: float = 0.0  # what each further row adds to the curve, by needing experts of its own
+    seconds: float | None = None  # the unit's duration, if the curve was measured
 
     @classmethod
     def estimate(cls, near: float = 0.01, sweep: float = 0.0, far: float = 0.01, experts: float = 0.0) -> "PassCosts":
-        """A row costs `near` within a tile and `far` beyond, and going beyond costs `sweep`."""
-        full = 1 + near * (TILE - 1)
-        return cls(
-            ((1, 1.0), (TILE, full), (TILE + 1, full + sweep + far), (TILE + 2, full + sweep + 2 * far)), experts
-        )
+        """A row costs `near` within the first tile and `far` beyond it, and starting the second tile costs `sweep`."""
+        full_tile = 1 + near * (TILE - 1)
+        beyond = full_tile + sweep
+        return cls(((1, 1.0), (TILE, full_tile), (TILE + 1, beyond + far), (TILE + 2, beyond + 2 * far)), experts)
 
     def products(self, rows: int) -> float:
-        at = bisect_left(self.curve, (rows,), 1, len(self.curve) - 1)
-        (few, cheap), (many, dear) = self.curve[at - 1], self.curve[at]
-        return cheap + (dear - cheap) * (rows - few) / (many - few)
+        """Return the cost of the dense matrix products for this many rows."""
+        index = bisect_left(self.curve, (rows,), 1, len(self.curve) - 1)
+        low_rows, low_cost = self.curve[index - 1]
+        high_rows, high_cost = self.curve[index]
+        return low_cost + (high_cost - low_cost) * (rows - low_rows) / (high_rows - low_rows)
 
     @cached_property
     def full_pass(self) -> Callable[[int], float]:
-        """From rows to their cost. A round asks dozens of times."""
-        same = replace(self)  # or this would refer to itself
-        return cache(lambda rows: same.products(rows) + same.experts * (rows - 1))
+        """A function from rows to the cost of a whole pass. It is memoised, as a round asks dozens of times."""
+        costs = replace(self)  # a copy, since a closure over `self` would be a reference cycle
+        return cache(lambda rows: costs.products(rows) + costs.experts * (rows - 1))
+
+
+def _estimate_costs(backbone: Backbone) -> PassCosts:
+    if backbone.dispatched:  # moving the weights takes the time, and the rows hardly count
+        return PassCosts.estimate()
+    experts = EXPERTS_ROW_COST * sum(backbone.sparse) / len(backbone.layers)
+    if backbone.device.type == "cpu":
+        return PassCosts.estimate(near=0.05, sweep=0.14, far=0.08, experts=experts)
+    return PassCosts.estimate(experts=experts)
 
 
 class Backend(ABC):
-    """A way to run the backbone. What a pass remembers is in its batch's cache, so threads can share a backend."""
+    """A way to run the backbone. What a pass remembers lies in its batch's caches, so threads can share a backend."""
 
     name: str
+    """The name that `stats["path"]` shows."""
     reuses_prefix = True
     reads_trees = True
-    shortcuts = False  # a pass without a probe may go another way, such as a recording of an earlier one
-    invariant = False  # a token's logits are the same bits whatever else is in its pass
-    identity: str | None = None  # of its build and its weights, if what is found out about it is worth keeping
+    shortcuts = False
+    """Whether a pass without a probe may take another way, such as replaying a recording."""
+    invariant = False
+    """Whether a token's logits are the same bits whatever else is in its pass."""
+    identity: str | None = None
+    """A digest of its build and its weights, if its verdict and its costs are worth keeping on disk."""
 
     @classmethod
     def obstacle(cls, backbone: Backbone) -> str | None:
-        """Why it can't run this backbone here, if that is known without trying."""
+        """Say why it can't run this backbone here, if that is known without trying."""
         return None
 
     def __init__(self, backbone: Backbone, ops: Ops) -> None:
-        self.backbone, self.ops, self.device = backbone, ops, backbone.device
-        # On an accelerator, reading a value stalls the host until all queued work is done.
-        self.reads_are_free = self.device.type == "cpu"
-        self.chunk = 512 if self.device.type == "cpu" else 2048  # prompt tokens in a pass
-        experts = 0.45 * sum(backbone.sparse) / len(backbone.layers)
-        self.costs = PassCosts.estimate(experts=0 if backbone.dispatched else experts)  # rows hardly count
-        if self.device.type == "cpu" and not backbone.dispatched:
-            self.costs = PassCosts.estimate(0.05, 0.14, 0.08, experts)
+        self.backbone = backbone
+        self.ops = ops
+        self.device = backbone.device
+        on_cpu = self.device.type == "cpu"
+        self.reads_are_free = on_cpu  # on an accelerator, reading a value stalls the host until all its work is done
+        self.chunk = CPU_CHUNK if on_cpu else ACCELERATOR_CHUNK
+        self.costs = _estimate_costs(backbone)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Where passes run: without gradients, and in the weights' own precision, whatever the caller has set."""
-        cast = torch.amp.is_autocast_available(self.device.type) and torch.is_autocast_enabled(self.device.type)
-        with torch.inference_mode(), torch.autocast(self.device.type, enabled=False) if cast else nullcontext():
+        """Run passes without gradients and in the weights' own precision, whatever the caller has set."""
+        device_type = self.device.type
+        is_casting = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+        with torch.inference_mode(), torch.autocast(device_type, enabled=False) if is_casting else nullcontext():
             yield
 
     def kv_pool(self) -> KVPool:
-        """For a scheduler that brings none."""
+        """Return a pool for a scheduler that brings none."""
         return KVPool(self.backbone.blank_tail(self.ops.dtype))
 
+    def provenance(self, prompt: int, observed: bool = False) -> Provenance:
+        """Return the provenance of a sequence cache whose prompt has this many tokens."""
+        return Provenance(self.backbone.rotary.horizon(prompt), observed)
+
     def batch(self, segments: Sequence[Segment]) -> Batch:
-        """The segments, laid out as suits this backend."""
+        """Lay the segments out as suits this backend."""
         return Batch(segments)
 
     @abstractmethod
     def forward(self, batch: Batch, probe: Probe | None = None) -> ForwardOutput:
-        """Read the batch. Only scratch cells change."""
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[n, hidden] -> [n, vocabulary] in fp32."""
-        return self.backbone.logits(hidden)
-
-    def best(self, logits: Tensor, count: int = 1) -> list[Sequence[float]]:
-        """For each row, in one read: the sum of all, the `count` best tokens, and their values.
-
-        The first token is the earliest of the largest.
-        """
-        tokens = argmax(logits)
-        if count > 1:
-            tokens = torch.cat([tokens, logits.scatter(1, tokens, -math.inf).topk(count - 1).indices], dim=1)
-        return torch.cat([logits.sum(dim=1, keepdim=True), tokens.float(), logits.gather(1, tokens)], dim=1).tolist()
-
-    def drafting_ops(self, weights: int) -> Ops:
-        """For a drafter that reads so many weights. They may be less exact, since no text depends on them."""
-        return self.ops.unlimited()
-
-    def stack(self, layers: Sequence[Layer], rotary: Rotary, ops: Any) -> Callable[[Tensor, Any], tuple[Any, ...]]:
-        """A drafter's layers: from [rows, hidden] and a layout to results, of which the first is the output."""
-        return Stack(layers, rotary, ops)
-
-    def settle_in(self, model: Any) -> None:  # noqa: B027
-        """From now on, nothing but this backend needs the model's weights."""
-
-    def weight_bytes(self) -> int:
-        """Of the backbone, as a pass reads it."""
-        return self.backbone.model.get_memory_footprint()
-
-    def provenance(self, prompt: int, observed: bool = False) -> Provenance:
-        """Of a slot whose prompt has this length."""
-        return Provenance(self.backbone.rotary.horizon(prompt), observed)
+        """Read the batch. Only scratch KV slots change, until the output is committed."""
 
     def read(self, cache: SequenceCache, tokens: list[int]) -> Iterator[Tensor]:
-        """Bring `slot` up to `tokens`. Yields the states of what it lacked, a chunk at a time."""
-        for at in range(len(cache.tokens), len(tokens), self.chunk):
-            chunk = tokens[at : at + self.chunk]
+        """Bring `cache` up to `tokens`, and yield the states of those that it lacked, a chunk at a time."""
+        for start in range(len(cache.tokens), len(tokens), self.chunk):
+            chunk = tokens[start : start + self.chunk]
             output = self.forward(self.batch([Segment(cache, chunk)]))
             output.commit([range(len(chunk))])
             yield output.states[: len(chunk)]
 
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Turn final states [n, hidden] into logits [n, vocabulary] in fp32."""
+        return self.backbone.logits(hidden)
+
+    def best(self, logits: Tensor, count: int = 1) -> list[Sequence[float]]:
+        """Read for each row, all at once: the sum of its logits, its `count` best tokens, and their logits.
+
+        Of several tokens with the largest logit, the one with the lowest id comes first.
+        """
+        tokens = argmax(logits)
+        if count > 1:
+            runners_up = logits.scatter(1, tokens, -math.inf).topk(count - 1).indices
+            tokens = torch.cat([tokens, runners_up], dim=1)
+        return torch.cat([logits.sum(dim=1, keepdim=True), tokens.float(), logits.gather(1, tokens)], dim=1).tolist()
+
+    def settle_in(self, model: Any) -> None:  # noqa: B027
+        """Free what only the self-test needed, now that this backend has been chosen."""
+
+    def weight_bytes(self) -> int:
+        """Count the bytes of the backbone's weights, as a pass reads them."""
+        return self.backbone.model.get_memory_footprint()
+
+    # For drafters that have weights of their own:
+
+    def drafting_ops(self, weights: int) -> Ops:
+        """Return operations for a drafter of this many weights. They may be less exact, as no text depends on them."""
+        return self.ops.unlimited()
+
+    def stack(self, layers: Sequence[Layer], rotary: Rotary, ops: Any) -> Callable[[Tensor, Any], tuple[Any, ...]]:
+        """Build a drafter's layers. They take [rows, hidden] and a layout, and their first result is the output."""
+        return Stack(layers, rotary, ops)
+
     def run(self, function: Callable[..., tuple[Tensor, ...]], batch: Batch, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """`function(layout, *inputs)`. It may be replayed, so all that varies must be among those arguments."""
+        """Call `function(layout, *inputs)`. It may be recorded and replayed, so all that varies must be an argument."""
         return function(batch.layout(self.device), *inputs)

@@ -1,6 +1,7 @@
 """The two backends that go through the backbone's public forward, and so work for any backbone."""
 
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,30 +19,34 @@ from ..model.cache import KVPool
 from .attention import Group
 from .base import Backend, PassCosts
 from .layers import Probe
-from .ops import Ops
+from .ops import Function, Ops
 
 
-class _Lent(transformers.Cache):
-    """Shows our cache to transformers, for one pass."""
+class _LentCache(transformers.Cache):
+    """Shows our KV pool and convolution tails to transformers, for one pass."""
 
     def __init__(self, layout: Layout, grid: Group, tails: Tensor) -> None:
         super().__init__(layers=[])
-        self.layout, self.grid, self.tails = layout, grid, tails
+        self.layout = layout
+        self.grid = grid
+        self.tails = tails
         self.conv_inputs: list[Tensor] = []
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> Tensor:
-        """keys, values: [segments, kv_heads, width, head_dim]."""
+        """Store keys and values, each [segments, kv_heads, width, head_dim]. Returns the layer's store."""
         entries = self.grid.pack(torch.cat([keys, values], dim=1).transpose(1, 2))
         return self.layout.pool.write(layer, self.layout.kv_slots, entries.to(self.tails.dtype))
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        held = self.grid.read(self.write(layer_idx, keys, values))
-        return held[0].to(keys), held[1].to(values)
+        all_keys, all_values = self.grid.read(self.write(layer_idx, keys, values))
+        return all_keys.to(keys), all_values.to(values)
 
     def update_conv_state(self, inputs: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Tensor:
-        tails = self.tails[len(self.conv_inputs)]  # inputs: [batch, hidden, width]
+        """Keep a convolution's inputs [segments, hidden, width], and return them behind each segment's tail."""
+        tails = self.tails[len(self.conv_inputs)]
         self.conv_inputs.append(torch.cat([tails, self.grid.pack(inputs.mT).to(tails)]))
-        return torch.cat([tails.unflatten(0, (len(inputs), len(tails) // len(inputs))).mT.to(inputs), inputs], dim=-1)
+        tail_of_each = tails.unflatten(0, (len(inputs), len(tails) // len(inputs)))
+        return torch.cat([tail_of_each.mT.to(inputs), inputs], dim=-1)
 
     # Without a previous state, convolutions take their general branch and never update in place.
     def has_previous_state(self, *args: Any, **kwargs: Any) -> bool:
@@ -51,8 +56,8 @@ class _Lent(transformers.Cache):
         return None
 
 
-class _Unlent(_Lent):
-    """Remembers nothing for the forward, so that its result owes nothing to our cache. It only looks at the keys."""
+class _WriteOnlyCache(_LentCache):
+    """Copies the keys and values, and gives the forward nothing back, so that its result owes nothing to our cache."""
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         self.write(layer_idx, keys, values)
@@ -62,98 +67,135 @@ class _Unlent(_Lent):
         return inputs
 
 
+def _output_hook(change: Function) -> Callable[..., Any]:
+    """Make a forward hook that applies `change` to a module's main output, in the calling thread's passes only."""
+    thread = threading.get_ident()
+
+    def hook(module: nn.Module, inputs: Any, output: Any) -> Any:
+        if threading.get_ident() != thread:
+            return None
+        if isinstance(output, tuple):
+            return change(output[0]), *output[1:]
+        return change(output)
+
+    return hook
+
+
+def _angles_hook(backbone: Backbone, layout: Layout, grid: Group) -> Callable[..., Any]:
+    """Make a forward hook that replaces the rotary module's angles by ours, in the calling thread's passes only."""
+    thread = threading.get_ident()
+
+    def hook(module: nn.Module, inputs: Any, *kwargs_and_output: Any) -> Any:
+        if threading.get_ident() != thread:  # checked first, as a call that races with registering has no kwargs
+            return None
+        kwargs, output = kwargs_and_output
+        angles = backbone.rotary.of(layout, kwargs.get("layer_type", inputs[-1]))
+        return tuple(grid.pad(ours).to(theirs) for ours, theirs in zip(angles, output, strict=True))
+
+    return hook
+
+
 class CachedBackend(Backend):
     """Prefix reuse for backbones that have no description: quantised, offloaded, split or unknown ones."""
 
     name = "cached"
     reads_trees = False  # the public forward's convolutions know only one line of tokens
-    lent_class = _Lent
+    cache_class = _LentCache
 
     def __init__(self, backbone: Backbone) -> None:
         super().__init__(backbone, Ops(backbone.device, backbone.dtype))
         parameters = inspect.signature(backbone.decoder.forward).parameters
-        self._cache_name = "cache" if "cache" in parameters else "past_key_values"
+        self._cache_argument = "cache" if "cache" in parameters else "past_key_values"
 
     def forward(self, batch: Batch, probe: Probe | None = None) -> ForwardOutput:
-        backbone, layout = self.backbone, batch.layout(self.device)
-        grid, tails = Group(layout, 0, len(batch.segments)), batch.tails()
-        taps: dict[int, Tensor] = {}
-        lent = self.lent_class(layout, grid, tails)
-        masks: Any = {shape.kind: grid.mask(shape.window, backbone.dtype) for shape in backbone.attentions.values()}
-        # Segments are padded on the right, where a causal convolution never looks, so it needs no mask.
-        masks = {"conv": None, **masks} if declared(backbone.config, "layer_types") else next(iter(masks.values()))
-        with backbone.turn, self._hooked(layout, grid, probe, taps):
+        backbone = self.backbone
+        layout = batch.layout(self.device)
+        grid = Group(layout, 0, len(batch.segments))
+        tails = batch.tails()
+        cache = self.cache_class(layout, grid, tails)
+        features: dict[int, Tensor] = {}
+        with backbone.turn, self._hooks(layout, grid, probe, features):
             output = backbone.decoder(
                 inputs_embeds=grid.pad(backbone.inputs(layout).to(backbone.dtype)),
-                attention_mask=masks,
+                attention_mask=self._masks(grid),
                 position_ids=grid.positions,
                 use_cache=False,
                 return_dict=True,
-                **{self._cache_name: lent},
+                **{self._cache_argument: cache},
             )
-        states = [*(taps[depth] for depth in backbone.feature_layers), output.last_hidden_state]
-        stacked = torch.stack([grid.pack(state).to(self.device, self.ops.dtype) for state in states], dim=1)
-        return ForwardOutput(batch, stacked, torch.stack(lent.conv_inputs) if lent.conv_inputs else tails)
+        padded_states = [*(features[depth] for depth in backbone.feature_layers), output.last_hidden_state]
+        states = torch.stack([grid.pack(state).to(self.device, self.ops.dtype) for state in padded_states], dim=1)
+        return ForwardOutput(batch, states, torch.stack(cache.conv_inputs) if cache.conv_inputs else tails)
+
+    def _masks(self, grid: Group) -> Any:
+        """Return the attention mask, or one for each kind of layer if the backbone tells kinds apart."""
+        backbone = self.backbone
+        masks = {shape.kind: grid.mask(shape.window, backbone.dtype) for shape in backbone.attentions.values()}
+        if not declared(backbone.config, "layer_types"):
+            return next(iter(masks.values()))
+        # Segments are padded on the right, where a causal convolution never looks, so it needs no mask.
+        return {"conv": None, **masks}
 
     @contextmanager
-    def _hooked(self, layout: Layout, grid: Group, probe: Probe | None, taps: dict[int, Tensor]) -> Iterator[None]:
-        """For this pass and thread: probe the layers, fill `taps`, and hand them our angles if those can differ."""
-        backbone, thread = self.backbone, threading.get_ident()
+    def _hooks(self, layout: Layout, grid: Group, probe: Probe | None, features: dict[int, Tensor]) -> Iterator[None]:
+        """For one pass, probe the layers, fill `features` by depth, and supply our angles if those can vary."""
+        backbone = self.backbone
 
-        def hook(change: Callable[[Tensor], Tensor], module: nn.Module, inputs: Any, output: Any) -> Any:
-            if threading.get_ident() != thread:
-                return None
-            return (change(output[0]), *output[1:]) if isinstance(output, tuple) else change(output)
+        def probe_padded(name: str, value: Tensor) -> Tensor:
+            assert probe
+            return grid.pad(probe(name, grid.pack(value)))
 
-        def look(see: Probe, name: str, value: Tensor) -> Tensor:
-            return grid.pad(see(name, grid.pack(value)))
-
-        def turn(module: nn.Module, inputs: Any, *rest: Any) -> Any:
-            if threading.get_ident() != thread:
-                return None
-            named, output = rest
-            angles = backbone.rotary.of(layout, named.get("layer_type", inputs[-1]))
-            return tuple(grid.pad(ours).to(theirs) for ours, theirs in zip(angles, output, strict=True))
-
-        changes: list[tuple[nn.Module, Callable[[Tensor], Tensor]]] = []
-        for i, modules in enumerate(zip(backbone.mixers, backbone.feed_forwards, backbone.layers, strict=True)):
+        changes: list[tuple[nn.Module, Function]] = []
+        for index, layer in enumerate(backbone.layers):
             if probe:
-                changes += zip(modules, (partial(look, probe, name) for name in backbone.probe_names(i)), strict=True)
-            if i + 1 in backbone.feature_layers:
-                changes.append((backbone.layers[i], partial(taps.setdefault, i + 1)))
+                modules = backbone.mixers[index], backbone.feed_forwards[index], layer
+                for module, name in zip(modules, backbone.probe_names(index), strict=True):
+                    changes.append((module, partial(probe_padded, name)))
+            if index + 1 in backbone.feature_layers:
+                changes.append((layer, partial(features.setdefault, index + 1)))
         with ExitStack() as hooks:
             for module, change in changes:
-                hooks.enter_context(module.register_forward_hook(partial(hook, change)))
+                hooks.enter_context(module.register_forward_hook(_output_hook(change)))
             if backbone.rotary.limit is not None:
-                hooks.enter_context(backbone.rotary.module.register_forward_hook(turn, with_kwargs=True))
+                hook = _angles_hook(backbone, layout, grid)
+                hooks.enter_context(backbone.rotary.module.register_forward_hook(hook, with_kwargs=True))
             yield
 
 
 class ReferenceBackend(CachedBackend):
-    """Reads the whole sequence again in every pass. Slow, and the standard that the other backends are held to."""
+    """Reads the whole sequence again in every pass. It is slow, and the standard that other backends are held to."""
 
     name = "reference"
     reuses_prefix = False
-    lent_class = _Unlent
+    cache_class = _WriteOnlyCache
 
     def __init__(self, backbone: Backbone) -> None:
         super().__init__(backbone)
-        self.chunk, self.costs = 1 << 62, PassCosts.estimate()
+        self.chunk = sys.maxsize // 2  # a prompt is never cut into chunks
+        self.costs = PassCosts.estimate()
 
     def kv_pool(self) -> KVPool:
-        return KVPool(self.backbone.blank_tail(self.ops.dtype)[:0, :0])  # it needs no tails
+        no_tail = self.backbone.blank_tail(self.ops.dtype)[:0, :0]
+        return KVPool(no_tail)
 
     def forward(self, batch: Batch, probe: Probe | None = None) -> ForwardOutput:
-        passing, segments = self.kv_pool(), []
-        for segment in batch.segments:
-            cache, tokens = segment.cache, segment.cache.tokens + segment.tokens
-            blank = passing.open(tokens, provenance=cache.provenance, expected=len(tokens), embeddings=cache.embeddings)
-            segments.append(Segment(blank, tokens, canvas=segment.canvas))
-        whole = Batch(segments)
+        whole = self._from_the_start(batch)
         output = super().forward(whole, probe)
         layout = batch.layout(self.device)
-        rows = layout.positions + layout.positions.new_tensor(whole.offsets)[layout.owners]
+        rows = layout.positions + layout.positions.new_tensor(whole.offsets)[layout.owners]  # of `batch`, in `whole`
+        # This backend never reads the batch's own pool, but a drafter does.
         kv_slots = whole.layout(self.device).kv_slots[rows]
-        for layer, store in passing.stores.items():  # only a drafter reads these
+        for layer, store in whole.pool.stores.items():
             batch.pool.write(layer, layout.kv_slots, store[:, kv_slots.to(store.device)].transpose(0, 1))
         return ForwardOutput(batch, output.states[rows], output.conv_inputs)
+
+    def _from_the_start(self, batch: Batch) -> Batch:
+        """Return a batch in a new pool, whose segments start with all that the caches of `batch` hold."""
+        pool = self.kv_pool()
+        segments = []
+        for segment in batch.segments:
+            cache = segment.cache
+            tokens = cache.tokens + segment.tokens
+            empty = pool.open(tokens, provenance=cache.provenance, expected=len(tokens), embeddings=cache.embeddings)
+            segments.append(Segment(empty, tokens, canvas=segment.canvas))
+        return Batch(segments)

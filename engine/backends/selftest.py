@@ -1,56 +1,71 @@
 """The self-test: each faster backend must agree with the reference, layer by layer.
 
 Comparing final logits fails on a deep mixture of experts in 16 bits, where rounding flips routes and the flips
-compound. So each value that a path computes is compared with the reference's and then replaced by it. An error can
+compound. So each value that a backend computes is compared with the reference's and then replaced by it. An error can
 then only come from the step that made it.
 """
 
 import logging
 import math
+from collections import defaultdict
 from dataclasses import astuple, dataclass
 from random import Random
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..disk_cache import Entry, code_digest, remove
 from ..model.backbone import Backbone
-from ..model.batch import MASK, ROOT, Segment
+from ..model.batch import MASK, ROOT, Batch, Segment
 from ..model.memory import MappedFiles
 from .base import Backend
 from .public import ReferenceBackend
 
 logger = logging.getLogger("diffusion_lfm")
 
-PREFIX, CANVAS = 37, 11  # odd, since round lengths can give bit-identical results by luck
-FIRST_READ, DRAFT, ACCEPTED = 29, 11, 7
+# The test's tokens are a prefix and a canvas. The lengths are odd, as round ones can give identical bits by luck.
+PROMPT_LENGTH = 29
+ACCEPTED_LENGTH = 7
+REJECTED_LENGTH = 4
+PREFIX_LENGTH = PROMPT_LENGTH + ACCEPTED_LENGTH + 1
+CANVAS_LENGTH = 11
+LOGIT_ROWS = 3
+"""The logits are compared for this many of the last tokens."""
 TEXT = (
     "A lighthouse keeper counts 17 ships by noon, writes each name in a green book, and wonders why the tide "
     "is late. Later that evening, she mends two nets, reads a letter from her brother, and lights the lamp."
 )
+TOLERATED_EPSILONS = 8
+MIN_TOLERANCE = 2e-4
 
 
 @dataclass(frozen=True)
 class Check:
-    """The verdict on one path. `error` is the worst relative error of a token, if the path ran."""
+    """The verdict on one backend, whose name is `path`. If it ran, `error` is the worst relative error of a token."""
 
     path: str
     passed: bool
     reason: str
     error: float | None = None
 
+    @property
+    def outcome(self) -> str:
+        if self.passed:
+            return "passed"
+        return "skipped" if self.error is None else "FAILED"
+
 
 @dataclass(frozen=True)
 class SelfTestReport:
-    """Truthy when prefix reuse is on."""
+    """The verdicts, from the fastest backend down. The report is truthy when prefix reuse is on."""
 
     checks: tuple[Check, ...]
     seconds: float
 
     @property
     def path(self) -> str:
-        """The fastest path that agrees with the reference."""
+        """The name of the fastest backend that agrees with the reference."""
         return next((check.path for check in self.checks if check.passed), ReferenceBackend.name)
 
     @property
@@ -63,61 +78,45 @@ class SelfTestReport:
     def __repr__(self) -> str:
         state = "on" if self else "off"
         lines = [f"Prefix reuse is {state}, on the {self.path} path (self-test: {self.seconds:.1f} s)."]
-        for check in self.checks:
-            verdict = "passed" if check.passed else "skipped" if check.error is None else "FAILED"
-            lines.append(f"  {check.path:<9}{verdict}: {check.reason}")
+        lines += [f"  {check.path:<9}{check.outcome}: {check.reason}" for check in self.checks]
         return "\n".join(lines)
 
 
 def tolerance(backbone: Backbone) -> float:
-    """In 16 bits this is mostly the reference's own rounding, since on a CPU the torch backend computes in fp32.
+    """Return the largest relative error that a token may have.
 
-    A quantised backbone may round its activations too, by scales that depend on what else is in the pass.
+    In 16 bits this is mostly the reference's own rounding, since on a CPU the torch backend computes in fp32. A
+    quantised backbone may round its activations too, by scales that depend on what else is in the pass.
     """
     quantized = backbone.quantized or getattr(backbone.model, "is_quantized", False)
     dtype = torch.bfloat16 if quantized else backbone.dtype
-    return max(8 * torch.finfo(dtype).eps, 2e-4)
+    return max(TOLERATED_EPSILONS * torch.finfo(dtype).eps, MIN_TOLERANCE)
 
 
 class SelfTest:
     """One recorded pass of the reference, to check other backends against. If `trusting`, a verdict on disk serves."""
 
     def __init__(self, backbone: Backbone, text_ids: list[int] | None = None, trusting: bool = False) -> None:
-        self.backbone, self.trusting = backbone, trusting
-        size, rng = backbone.config.vocab_size, Random(0)
-        filler = (rng.randrange(size) for _ in range(PREFIX + CANVAS))
-        self.ids = [*(token % size for token in text_ids or ()), *filler][: PREFIX + CANVAS]
-        if backbone.mask_embedding is not None:
-            self.ids[PREFIX::2] = [MASK] * len(self.ids[PREFIX::2])
-        self.expected: dict[str, Tensor] = {}
+        self.backbone = backbone
+        self.trusting = trusting
+        self.ids = _test_tokens(backbone, text_ids or [])
+        self.expected: dict[str, Tensor] = {}  # the reference's values, by their probe names
 
-    def _run_reference(self) -> None:
-        reference = ReferenceBackend(self.backbone)
-        self._files = MappedFiles() if self.backbone.large and self.backbone.device.type == "cpu" else None
-        with reference.running():
-            batch = reference.batch([Segment(reference.kv_pool().open([]), self.ids, canvas=CANVAS)])
-            states = reference.forward(batch, self._record).states
-            self._record("hidden states", states.flatten(1))
-            self.logits = reference.logits(states[-3:, -1])
-
-    def _record(self, name: str, value: Tensor) -> Tensor:
-        self.expected[name] = value.clone()
-        if self._files and name.endswith("output"):  # or all of the original would be resident, beside a packed copy
-            self._files.release(self.backbone.layers[int(name.split()[1])].state_dict().values())
-        return value
-
-    def check(self, kind: type[Backend]) -> tuple[Check, Backend | None]:
-        """Build a backend and replay the pass through it. Returns the backend if it agrees."""
-        if obstacle := kind.obstacle(self.backbone):
-            logger.info("The %s path is skipped: %s.", kind.name, obstacle)
-            return Check(kind.name, False, obstacle), None
+    def check(self, backend_class: type[Backend]) -> tuple[Check, Backend | None]:
+        """Build a backend and replay the pass through it. The backend is returned only if it agrees."""
+        obstacle = backend_class.obstacle(self.backbone)
+        if obstacle:
+            logger.info("The %s path is skipped: %s.", backend_class.name, obstacle)
+            return Check(backend_class.name, False, obstacle), None
         try:
             with torch.no_grad():
-                backend = kind(self.backbone)  # type: ignore[call-arg]
-        except Exception as error:  # fast backends lean on compilers; a failure is a verdict, and is reported
-            return _failed(kind, f"it raised {type(error).__name__}: {error}", math.inf), None
-        entry = self._entry(backend)
-        if entry and self.trusting and (stored := entry.read()):
+                backend = backend_class(self.backbone)  # type: ignore[call-arg]
+        except Exception as error:  # fast backends lean on compilers, so a failure is a verdict, and is reported
+            return _crashed(backend_class.name, error), None
+
+        entry = self._cache_entry(backend)
+        stored = entry.read() if entry and self.trusting else None
+        if stored:
             return Check(*stored), backend
         if not self.expected:
             self._run_reference()
@@ -128,78 +127,137 @@ class SelfTest:
             remove([entry.name])
         return check, backend if check.passed else None
 
-    def _entry(self, backend: Backend) -> Entry | None:
-        """None for a backbone with hooks, since nothing tells what they do from one start to the next."""
-        backbone, modules = self.backbone, self.backbone.model.modules()
-        hooked = any(one._forward_hooks or one._forward_pre_hooks or "forward" in vars(one) for one in modules)
-        if hooked or not (backbone.label and backend.identity):
+    def _cache_entry(self, backend: Backend) -> Entry | None:
+        """A backbone with hooks gets none, since nothing tells what they do from one start to the next."""
+        backbone = self.backbone
+        if not (backbone.label and backend.identity) or any(map(_is_hooked, backbone.model.modules())):
             return None
         versions = code_digest(), torch.__version__, transformers.__version__
-        uses = backbone.config.to_json_string(), backbone.feature_layers, backbone.mask_embedding is None
-        return Entry("verdict", backbone.label, backend.identity, versions, uses)
+        setup = backbone.config.to_json_string(), backbone.feature_layers, backbone.mask_embedding is None
+        return Entry("verdict", backbone.label, backend.identity, versions, setup)
+
+    def _run_reference(self) -> None:
+        backbone = self.backbone
+        reference = ReferenceBackend(backbone)
+        files = MappedFiles() if backbone.large and backbone.device.type == "cpu" else None
+        layers = {backbone.probe_names(index)[-1]: layer for index, layer in enumerate(backbone.layers)}
+
+        def record(name: str, value: Tensor) -> Tensor:
+            self.expected[name] = value.clone()
+            if files and name in layers:  # otherwise all of the original would be resident beside a packed copy
+                files.release(layers[name].state_dict().values())
+            return value
+
+        with reference.running():
+            batch = reference.batch([Segment(reference.kv_pool().open([]), self.ids, canvas=CANVAS_LENGTH)])
+            states = reference.forward(batch, record).states
+            record("hidden states", states.flatten(1))
+            record("the logits", reference.logits(states[-LOGIT_ROWS:, -1]))
 
     def _judge(self, backend: Backend) -> Check:
         try:
             with backend.running():
-                errors = self._replay(backend)
+                errors = _Replay(backend, self.ids, self.expected).run()
         except Exception as error:
-            return _failed(type(backend), f"it raised {type(error).__name__}: {error}", math.inf)
-        limit, worst = tolerance(self.backbone), max(errors.values())
-        if (where := next((place for place, size in errors.items() if size > limit), None)) is None:
-            return Check(backend.name, True, f"worst error {worst:.1e}, limit {limit:.1e}", worst)
-        reason = f"{where} differs from the reference by {errors[where]:.1e}, over the limit of {limit:.1e}"
-        return _failed(type(backend), reason, errors[where])
-
-    def _replay(self, backend: Backend) -> dict[str, float]:
-        """Read the same tokens in the ways that decoding does. Returns the error at each place."""
-        found: dict[str, list[Tensor]] = {}
-        replayed: list[Tensor] = []
-        cache = backend.kv_pool().open([], expected=len(self.ids) + DRAFT)
-
-        def read(count: int, wrong: int = 0, canvas: int = 0) -> Tensor:
-            start = len(cache.tokens)
-            tokens, path = self.ids[start : start + count] + self.ids[:wrong], list(range(count))
-            parents = None
-            if wrong and backend.reads_trees:  # the last right token comes as an alternative to a wrong one
-                tokens.append(tokens.pop(count - 1))
-                path[-1], parents = len(tokens) - 1, [*range(ROOT, len(tokens) - 2), count - 2]
-            batch = backend.batch([Segment(cache, tokens, parents, canvas)])
-            rows = torch.tensor(path, device=backend.device)
-
-            def probe(name: str, value: Tensor) -> Tensor:
-                expected, own = self.expected[name][start : start + count], rows.to(value.device)
-                found.setdefault(name, []).append(_errors(value[own], expected))
-                return value.index_copy(0, own, expected.to(value))
-
-            if backend.shortcuts:  # that way has no layers to look into, so it is held to the way that has
-                both = (backend.forward(batch, look).states[rows].flatten(1) for look in (None, lambda _, same: same))
-                replayed.append(_errors(*both))
-            output = backend.forward(batch, probe)
-            probe("hidden states", output.states.flatten(1))
-            output.commit([[] if canvas else path])
-            return output.hidden(0)
-
-        read(FIRST_READ)
-        read(ACCEPTED, wrong=DRAFT - ACCEPTED)  # a draft, partly rejected
-        read(PREFIX - FIRST_READ - ACCEPTED)  # one token
-        hidden = read(CANVAS, canvas=CANVAS)
-        found["the logits"] = [_errors(backend.logits(hidden[-3:]), self.logits)]
-        if replayed:
-            found["a pass without probes"] = replayed
-        # Rounding may send a token to other experts. A real fault there would move most tokens.
-        return {
-            name: float(torch.cat(parts).median() if name.endswith("experts") else torch.cat(parts).max())
-            for name, parts in found.items()
-        }
+            return _crashed(backend.name, error)
+        limit = tolerance(self.backbone)
+        for name, relative_error in errors.items():
+            if relative_error > limit:
+                reason = f"{name} differs from the reference by {relative_error:.1e}, over the limit of {limit:.1e}"
+                return _failed(backend.name, reason, relative_error)
+        worst = max(errors.values())
+        return Check(backend.name, True, f"worst error {worst:.1e}, limit {limit:.1e}", worst)
 
 
-def _failed(kind: type[Backend], reason: str, error: float) -> Check:
-    logger.warning("The self-test switched the %s path off: %s.", kind.name, reason)
-    return Check(kind.name, False, reason, error)
+class _Replay:
+    """Reads the reference's tokens through another backend, in each of the ways that decoding does."""
+
+    def __init__(self, backend: Backend, ids: list[int], expected: dict[str, Tensor]) -> None:
+        self.backend = backend
+        self.ids = ids
+        self.expected = expected
+        self.cache = backend.kv_pool().open([], expected=len(ids) + ACCEPTED_LENGTH + REJECTED_LENGTH)
+        self.errors: dict[str, list[Tensor]] = defaultdict(list)  # of each token, by probe name
+        self.shortcut_errors: list[Tensor] = []
+
+    def run(self) -> dict[str, float]:
+        """Return the error of each probed value, in the order of the pass."""
+        self._read(PROMPT_LENGTH)
+        self._read(ACCEPTED_LENGTH, rejected=REJECTED_LENGTH)  # a draft
+        self._read(1)
+        hidden = self._read(CANVAS_LENGTH, canvas=CANVAS_LENGTH)
+        logits = self.backend.logits(hidden[-LOGIT_ROWS:])
+        self.errors["the logits"].append(_relative_errors(logits, self.expected["the logits"]))
+        if self.shortcut_errors:
+            self.errors["a pass without probes"] = self.shortcut_errors
+        summary = {}
+        for name, parts in self.errors.items():
+            errors = torch.cat(parts)
+            # Rounding may send a token to other experts. A real fault there would move most tokens.
+            summary[name] = float(errors.median() if name.endswith("experts") else errors.max())
+        return summary
+
+    def _read(self, count: int, rejected: int = 0, canvas: int = 0) -> Tensor:
+        """Read the next `count` tokens, and `rejected` wrong ones after them. Returns the final states."""
+        start = len(self.cache.tokens)
+        tokens = self.ids[start : start + count] + self.ids[:rejected]
+        path = list(range(count))  # the rows of the right tokens
+        parents = None
+        if rejected and self.backend.reads_trees:  # the last right token becomes the sibling of the first wrong one
+            tokens.append(tokens.pop(count - 1))
+            path[-1] = len(tokens) - 1
+            parents = [*range(ROOT, len(tokens) - 2), count - 2]
+        batch = self.backend.batch([Segment(self.cache, tokens, parents, canvas)])
+        rows = torch.tensor(path, device=self.backend.device)
+
+        def compare_and_replace(name: str, value: Tensor) -> Tensor:
+            expected = self.expected[name][start : start + count]
+            right_rows = rows.to(value.device)
+            self.errors[name].append(_relative_errors(value[right_rows], expected))
+            return value.index_copy(0, right_rows, expected.to(value))
+
+        if self.backend.shortcuts:
+            self._compare_shortcut(batch, rows)
+        output = self.backend.forward(batch, compare_and_replace)
+        compare_and_replace("hidden states", output.states.flatten(1))
+        output.commit([[] if canvas else path])
+        return output.hidden(0)
+
+    def _compare_shortcut(self, batch: Batch, rows: Tensor) -> None:
+        """A pass without a probe shows no layers, so its result is held to that of a pass whose probe only looks."""
+        unprobed = self.backend.forward(batch).states[rows].flatten(1)
+        probed = self.backend.forward(batch, lambda name, value: value).states[rows].flatten(1)
+        self.shortcut_errors.append(_relative_errors(unprobed, probed))
 
 
-def _errors(value: Tensor, expected: Tensor) -> Tensor:
-    """Relative L2 error of each token; infinite where either side is not finite."""
-    value, expected = value.float(), expected.float()
-    errors = (value - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-12)
+def _test_tokens(backbone: Backbone, text_ids: list[int]) -> list[int]:
+    """Fill the text up with random tokens. For a merged checkpoint, every other canvas position is a mask."""
+    length = PREFIX_LENGTH + CANVAS_LENGTH
+    vocab_size = backbone.config.vocab_size
+    rng = Random(0)
+    ids = [token % vocab_size for token in text_ids[:length]]
+    ids += [rng.randrange(vocab_size) for _ in range(length - len(ids))]
+    if backbone.mask_embedding is not None:
+        for position in range(PREFIX_LENGTH, length, 2):
+            ids[position] = MASK
+    return ids
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def _relative_errors(value: Tensor, expected: Tensor) -> Tensor:
+    """Return the relative L2 error of each token, which is infinite where either side is not finite."""
+    expected = expected.float()
+    errors = (value.float() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-12)
     return errors.nan_to_num(nan=math.inf, posinf=math.inf).cpu()
+
+
+def _crashed(path: str, error: Exception) -> Check:
+    return _failed(path, f"it raised {type(error).__name__}: {error}", math.inf)
+
+
+def _failed(path: str, reason: str, error: float) -> Check:
+    logger.warning("The self-test switched the %s path off: %s.", path, reason)
+    return Check(path, False, reason, error)

@@ -1,4 +1,4 @@
-"""The torch backend: the described layers, in as few torch calls as we can."""
+"""The torch backend, which runs the described layers in as few torch calls as we can."""
 
 import torch
 from torch import Tensor
@@ -10,6 +10,9 @@ from .base import Backend
 from .layers import Probe, Stack
 from .ops import Ops
 
+FUSING_SHARE = 0.25
+"""On CUDA, fused copies of weights may take this share of the free memory. Each saves a kernel launch."""
+
 
 class TorchBackend(Backend):
     name = "tuned"
@@ -17,27 +20,35 @@ class TorchBackend(Backend):
 
     @classmethod
     def obstacle(cls, backbone: Backbone) -> str | None:
-        return obstacle(backbone) or ("the backbone is quantised, or a GGUF file" if backbone.narrowed else None)
+        reason = obstacle(backbone)
+        if reason is None and backbone.narrowed:
+            return "the backbone is quantised, or a GGUF file"
+        return reason
 
     def __init__(self, backbone: Backbone) -> None:
-        # On CUDA a fused copy saves a launch, and there is room for it or there is not.
-        budget = torch.cuda.mem_get_info(backbone.device)[0] // 4 if backbone.device.type == "cuda" else 0
+        budget = 0.0
+        if backbone.device.type == "cuda":
+            free_bytes, _ = torch.cuda.mem_get_info(backbone.device)
+            budget = FUSING_SHARE * free_bytes
         ops = self.ops_class(backbone.device, backbone.dtype, budget)
         super().__init__(backbone, ops)
         description = describe(backbone)
-        self.head = ops.projection(description.head)
-        names = [backbone.probe_names(i) for i in range(len(description.layers))]
-        self._stack = Stack(description.layers, backbone.rotary, ops, backbone.feature_layers, names)
-        self.norm = ops.norm(description.norm)
+        probe_names = [backbone.probe_names(index) for index in range(len(description.layers))]
+        self._stack = Stack(description.layers, backbone.rotary, ops, backbone.feature_layers, probe_names)
+        self._norm = ops.norm(description.norm)
+        self._head = ops.projection(description.head)
 
     def forward(self, batch: Batch, probe: Probe | None = None) -> ForwardOutput:
-        if probe:
-            return ForwardOutput(batch, *self.whole_pass(batch.layout(self.device), batch.tails(), probe))
-        return ForwardOutput(batch, *self.run(self.whole_pass, batch, batch.tails()))
+        if probe:  # a recording could not call it
+            return ForwardOutput(batch, *self._whole_pass(batch.layout(self.device), batch.tails(), probe))
+        return ForwardOutput(batch, *self.run(self._whole_pass, batch, batch.tails()))
 
-    def whole_pass(self, layout: Layout, tails: Tensor, probe: Probe | None = None) -> tuple[Tensor, Tensor]:
-        x, taps, conv_inputs = self._stack(self.backbone.inputs(layout).to(self.ops.dtype), layout, tails, probe)
-        return torch.stack([*taps, self.norm(x)], dim=1), tails if conv_inputs is None else conv_inputs
+    def _whole_pass(self, layout: Layout, tails: Tensor, probe: Probe | None = None) -> tuple[Tensor, Tensor]:
+        """Return the states and the convolutions' inputs of a `ForwardOutput`."""
+        x = self.backbone.inputs(layout).to(self.ops.dtype)
+        x, features, conv_inputs = self._stack(x, layout, tails, probe)
+        states = torch.stack([*features, self._norm(x)], dim=1)
+        return states, tails if conv_inputs is None else conv_inputs
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden).float()
+        return self._head(hidden).float()

@@ -1,4 +1,4 @@
-"""The interface of a drafter: it turns sequences into trees with chances. The text never depends on it."""
+"""The interface of a drafter, which guesses a tree of tokens for each sequence. The text never depends on it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
@@ -10,32 +10,38 @@ from .pacing import DraftCosts, Pacer
 
 
 class Drafter(ABC):
-    """It holds no state of a sequence's: that is in the cache or in a `History`, and is freed with the sequence."""
+    """A drafter holds no state of a sequence. That lies in the cache or in a `History`, and is freed with it."""
 
     kind: str
+    """The name that `stats["drafter"]` shows."""
     costs: DraftCosts
-    weights = 0  # how many it has of its own
-    denoises = True  # a draft takes a pass
-    full_depth = False  # its pass is the backbone's
-    observes = False  # it must see every pass of the sequences that it drafts for
-    ranks = 0  # of the backbone's best tokens that it wants to learn from each row
+    weights = 0
+    """How many weights it has, beside the backbone's."""
+    denoises = True
+    """Whether a draft takes a denoising pass."""
+    full_depth = False
+    """Whether that pass is the backbone's own."""
+    observes = False
+    """Whether `observe` must see every pass of the sequences that it drafts for."""
+    ranks = 0
+    """How many of the backbone's best tokens it wants to learn from each verified row."""
 
-    def observe(self, output: ForwardOutput) -> None:  # noqa: B027
-        """Look at a pass, before it is committed."""
+    @abstractmethod
+    def grow(self, drafts: Sequence[Draft], pacer: Pacer) -> None:
+        """Fill the empty drafts, all in one pass."""
 
     def can_draft(self, draft: Draft) -> bool:
         return True
 
+    def observe(self, output: ForwardOutput) -> None:  # noqa: B027
+        """Look at a pass of the backbone, before it is committed."""
+
     def history(self, sampled: bool, private: bool, scope: Hashable = None) -> History | None:
-        """Start the history that all drafts of one sequence share.
+        """Start the history that all drafts of one sequence share, if this drafter needs one.
 
         It draws on earlier requests of the same `scope` only. A `private` one neither draws on them nor adds to them.
         """
         return None
 
     def forget(self) -> None:  # noqa: B027
-        """Drop what earlier requests have taught it."""
-
-    @abstractmethod
-    def grow(self, drafts: Sequence[Draft], pacer: Pacer) -> None:
-        """Fill the drafts, in one pass."""
+        """Drop what earlier requests have taught it, in all scopes."""

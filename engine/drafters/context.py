@@ -1,4 +1,4 @@
-"""Drafts that need no training: copies from the text so far, and what the backbone ranked first after like text."""
+"""Drafts that need no training: copies from the text so far, and what the backbone ranked first after similar text."""
 
 from collections.abc import Hashable, Sequence
 from heapq import heappop, heappush
@@ -14,11 +14,11 @@ from .pacing import DraftCosts, Pacer
 
 CONTEXT = "context"
 DRAFT_LENGTH = 12
-"""The default `block_size`."""
+"""The context drafter's default `block_size`."""
 
 
 class ContextDrafter(Drafter):
-    """Alone, or around a `trained` drafter, whose guesses then share a tree with its own."""
+    """Drafts alone, or around a `trained` drafter, whose guesses then share a tree with its own."""
 
     kind = CONTEXT
     costs = DraftCosts(denoise=0, rows=1)
@@ -26,13 +26,18 @@ class ContextDrafter(Drafter):
     ranks = TOP_TOKENS
 
     def __init__(self, backend: Backend, trained: Drafter | None = None) -> None:
-        self.trained, self.memory = trained, SharedMemory()
-        # Elsewhere a pass's shape can flip a near-tie, so a call would no longer repeat after another.
-        self._remembers = backend.invariant
+        self.trained = trained
+        self.memory = SharedMemory()
+        # On other backends a pass's shape can flip a near-tie, so with a lasting memory a call would not repeat.
+        self._memory_lasts = backend.invariant
         if trained:
-            self.kind, self.costs, self.weights = trained.kind, trained.costs, trained.weights
-            self.denoises, self.observes = trained.denoises, trained.observes
-            self.ranks = TOP_TOKENS if backend.reads_are_free else 0  # its draft is a round's second read
+            self.kind = trained.kind
+            self.costs = trained.costs
+            self.weights = trained.weights
+            self.denoises = trained.denoises
+            self.observes = trained.observes
+            # A round may read an accelerator twice, and the trained drafter takes the second read.
+            self.ranks = TOP_TOKENS if backend.reads_are_free else 0
 
     def observe(self, output: ForwardOutput) -> None:
         if self.trained:
@@ -42,7 +47,9 @@ class ContextDrafter(Drafter):
         return not self.trained or self.trained.can_draft(draft)
 
     def history(self, sampled: bool, private: bool, scope: Hashable = None) -> History:
-        return History(self.memory.of(scope) if self._remembers and not private else Memory(), sampled)
+        if private or not self._memory_lasts:
+            return History(Memory(), sampled)
+        return History(self.memory.of(scope), sampled)
 
     def forget(self) -> None:
         self.memory = SharedMemory()
@@ -55,7 +62,7 @@ class ContextDrafter(Drafter):
             if not draft.history:
                 continue
             draft.history.catch_up(draft.context)
-            if draft.spare and not draft.guide:  # a guide's mask is too dear to make for every branch
+            if draft.spare and not draft.guide:  # a guide's mask costs too much to make for every branch
                 draft.history.trained_guesses = draft.take_confidences()
                 trees.append(draft)
             elif not self.trained:
@@ -65,35 +72,42 @@ class ContextDrafter(Drafter):
 
 def _grow_line(draft: Draft, history: History) -> None:
     while draft.growing:
-        ranked = sorted(history.guess(as_text(draft.line)).items(), key=lambda item: -item[1])
-        if ranked and draft.guide and (forbidden := draft.guide.forbidden()) is not None:
-            ranked = [item for item in ranked if not forbidden[item[0]]]
-        if not ranked:
+        confidences = history.guess(as_text(draft.line))
+        tokens = sorted(confidences, key=confidences.__getitem__, reverse=True)
+        forbidden = draft.guide.forbidden() if tokens and draft.guide else None
+        if forbidden is not None:
+            tokens = [token for token in tokens if not forbidden[token]]
+        if not tokens:
             return
-        draft.extend(list(zip(*ranked, strict=True)))
+        draft.extend([tokens, [confidences[token] for token in tokens]])
 
 
 def _grow_trees(drafts: Sequence[Draft], pacer: Pacer, sequences: int) -> None:
-    """Rebuild the drafts best first, all from one frontier, until no further token could pay for its row."""
-    frontier: list[tuple[float, int, int, str]] = []  # minus the chance, the draft, the parent, and the branch
+    """Grow the empty drafts best first, all from one frontier, until no further token could pay for its row."""
+    # A heap of (negated reach probability, the draft's index, the parent node, the branch), so the likeliest is first.
+    frontier: list[tuple[float, int, int, str]] = []
 
-    def expand(index: int, node: int, branch: str, chance: float) -> None:
-        draft = drafts[index]
+    def offer_children(draft_index: int, node: int, branch: str, node_probability: float) -> None:
+        draft = drafts[draft_index]
         assert draft.history
-        offers = draft.history.guess(branch)
-        banned = draft.banned([*map(ord, branch)]) if draft.banned and offers else ()
-        for token, confidence in offers.items():
-            if chance * confidence > draft.floor and token not in draft.eos and token not in banned:
-                heappush(frontier, (-chance * confidence, index, node, branch + chr(token)))
+        confidences = draft.history.guess(branch)
+        banned = draft.banned(list(map(ord, branch))) if draft.banned and confidences else ()
+        for token, confidence in confidences.items():
+            reach_probability = node_probability * confidence
+            if reach_probability > draft.floor and token not in draft.eos and token not in banned:
+                heappush(frontier, (-reach_probability, draft_index, node, branch + chr(token)))
 
-    for index in range(len(drafts)):
-        expand(index, ROOT, "", 1.0)
+    for draft_index in range(len(drafts)):
+        offer_children(draft_index, ROOT, "", 1.0)
     rows = sequences
-    while frontier and -frontier[0][0] > pacer.floor(sequences, rows):
-        doubt, index, parent, branch = heappop(frontier)
-        draft = drafts[index]
+    while frontier:
+        negated_probability, draft_index, parent, branch = heappop(frontier)
+        reach_probability = -negated_probability
+        if reach_probability <= pacer.floor(sequences, rows):
+            return
+        draft = drafts[draft_index]
         if len(draft.nodes) < draft.size:
-            draft.nodes.append(Node(ord(branch[-1]), parent, -doubt))
+            draft.nodes.append(Node(ord(branch[-1]), parent, reach_probability))
             rows += 1
             if len(branch) < draft.limit:
-                expand(index, len(draft.nodes) - 1, branch, -doubt)
+                offer_children(draft_index, len(draft.nodes) - 1, branch, reach_probability)

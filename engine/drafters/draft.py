@@ -1,4 +1,9 @@
-"""A guess at what follows a sequence: a tree of tokens, each with its chance of being reached and holding."""
+"""A draft: a tree of guesses at what follows a sequence.
+
+A guess's *confidence* is the probability that it holds if all its ancestors do. Its *reach probability* is the product
+of the confidences from the root down to it, and so the probability that verifying the draft accepts it. A *branch* is
+the tokens on that way, as a string with one character for each.
+"""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -15,131 +20,163 @@ from .history import History
 from .memory import Probabilities
 
 ALTERNATIVES = 6
-"""The nodes that a tree may have beyond its greatest depth. Where rows are cheap, dozens would pay."""
-MOST_NODES = 15
-"""Unless a line may be longer. With the root they fill 16 rows, and a recorded pass of more is padded to 64."""
+"""A tree may have this many more nodes than its greatest depth. Where rows are cheap, dozens would pay."""
+MAX_NODES = 15
+"""Only a longer line may have more nodes. With the root they fill 16 rows, and a CUDA graph of more is padded to 64."""
 
-FRESH, CARRIED = 0.45, 0.45
-"""A slot's confidence is typically FRESH plus CARRIED times the confidence of the slot before."""
+BASE_CONFIDENCE = 0.45
+CARRIED_CONFIDENCE = 0.45
+"""A guess's confidence is typically BASE_CONFIDENCE, plus this share of the confidence of the guess before it."""
+MIN_TEMPERATURE = 1e-3
 
 Candidates = Sequence[Sequence[float]]
-"""For one slot: the likeliest tokens, best first, and their confidences. Tokens may come as floats."""
+"""Two rows for one canvas position: the likeliest tokens, best first, and their confidences. Tokens may be floats."""
 
 
 class Node(NamedTuple):
     token: int
     parent: int  # an earlier node's index, or ROOT
-    chance: float
+    reach_probability: float
+
+    @property
+    def chance(self) -> float:
+        return self.reach_probability
 
 
 @dataclass(eq=False)
 class Draft:
-    """A tree, at most `limit` deep, of tokens whose chances are above `floor`. No node is likelier than its parent."""
+    """The decoder opens an empty draft, a drafter fills its `nodes`, and the pacer cuts those that would not pay."""
 
     cache: SequenceCache
-    context: list[int]  # the settled tokens, of which the slot may lack the last
-    limit: int
-    floor: float = 0.0
-    spare: int = 0  # nodes that it may have beyond `limit`; with none, it is a line
-    paced: bool = True  # the pacer may stop it, and cut it
+    context: list[int]  # the settled tokens, of which the cache may lack the last
+    limit: int  # the greatest depth
+    floor: float = 0.0  # a node's reach probability must be above this
+    spare: int = 0  # how many nodes it may have beyond `limit`; with none, it is a single line
+    paced: bool = True  # whether the pacer may stop it early and cut it
     history: History | None = None
-    # What the check will go by, so that the draft can too:
+
+    # What verifying will go by, so that the drafter can too:
     temperature: float = 0.0
-    noise: Callable[[int], Tensor] | None = None  # depth -> [vocabulary]
-    guide: Guide | None = None  # a copy, to advance
-    banned: Callable[[list[int]], Collection[int]] | None = None  # after these drafted tokens
+    noise: Callable[[int], Tensor] | None = None  # the Gumbel noise [vocabulary] at a depth
+    guide: Guide | None = None  # a copy, which the draft may advance
+    banned: Callable[[list[int]], Collection[int]] | None = None  # the tokens that can't follow these drafted ones
     eos: Collection[int] = ()
 
     nodes: list[Node] = field(default_factory=list)
-    # For drafters that go slot by slot, along one line:
+    steps: int = 0  # how often a drafter's head ran for it
+
+    # For drafters that extend one line, position by position:
     line: list[int] = field(default_factory=list)
     tip: int = ROOT  # the line's last node
     growing: bool = True
-    chance: float = 1.0  # that the whole line holds
-    promise: float = 1.0  # the confidence to expect of the next slot
-    steps: int = 0  # of a head that ran slot by slot
+    line_probability: float = 1.0  # the tip's reach probability
+    expected_confidence: float = 1.0  # of the next guess
 
     @property
     def unread(self) -> list[int]:
+        """The settled tokens that the backbone has yet to read."""
         return self.context[len(self.cache.tokens) :]
 
     @property
     def size(self) -> int:
         """The most nodes that it keeps."""
-        return max(self.limit, min(self.limit + self.spare, MOST_NODES))
+        return max(self.limit, min(self.limit + self.spare, MAX_NODES))
 
     @property
     def tokens(self) -> list[int]:
-        """The best line: from the root, always the likeliest child."""
-        likeliest: dict[int, int] = {}
-        for at, (_, parent, chance) in enumerate(self.nodes):
-            if parent not in likeliest or chance > self.nodes[likeliest[parent]].chance:
-                likeliest[parent] = at
-        tokens, at = [], ROOT
-        while at in likeliest:
-            tokens.append(self.nodes[at := likeliest[at]].token)
+        """The best line, which starts at the root and always takes the likeliest child."""
+        best_child: dict[int, int] = {}
+        for index, node in enumerate(self.nodes):
+            rival = best_child.get(node.parent)
+            if rival is None or node.reach_probability > self.nodes[rival].reach_probability:
+                best_child[node.parent] = index
+        tokens = []
+        index = ROOT
+        while index in best_child:
+            index = best_child[index]
+            tokens.append(self.nodes[index].token)
         return tokens
 
     @property
-    def hopes(self) -> list[float]:
-        """The chances that one more step of a head may add, or open the way to."""
-        return [self.chance * self.promise**ahead for ahead in (1, 2, 3)]
+    def expected_reach_probabilities(self) -> list[float]:
+        """An estimate for the line's next three guesses, which one more step of a head would add or lead to."""
+        return [self.line_probability * self.expected_confidence**ahead for ahead in (1, 2, 3)]
 
     def branches(self) -> list[str]:
-        """For the root and then each node, the tokens from the root up to it, one character each."""
+        """Return the root's empty branch, and then each node's."""
         branches = [""]
         for token, parent, _ in self.nodes:
             branches.append(branches[parent + 1] + chr(token))
         return branches
 
     def learn(self, settled: list[int], best: Sequence[Sequence[float]]) -> None:
-        """Tell the history what the check found. `best` is `Backend.best` for the root's row, and for each node's."""
+        """Tell the history what verifying found. `best` is `Backend.best` for the root's row, and for each node's."""
         if self.history and settled and all(math.isfinite(row[0]) for row in best):
             self.history.learn(dict(zip(self.branches(), best, strict=True)), settled)
 
     def take_confidences(self) -> dict[str, Probabilities]:
-        """Empty the tree. Returns, for each branch that had children, their chances once it has held."""
+        """Empty the tree. Returns the confidences of the children of each branch that had any."""
         confidences: dict[str, Probabilities] = {}
-        for branch, (token, parent, chance) in zip(self.branches()[1:], self.nodes, strict=True):
-            before = 1.0 if parent == ROOT else self.nodes[parent].chance
-            confidences.setdefault(branch[:-1], {}).setdefault(token, chance / before)
+        for branch, (token, parent, reach_probability) in zip(self.branches()[1:], self.nodes, strict=True):
+            parent_probability = 1.0 if parent == ROOT else self.nodes[parent].reach_probability
+            siblings = confidences.setdefault(branch[:-1], {})
+            siblings.setdefault(token, reach_probability / parent_probability)
         self.nodes = []
         return confidences
 
-    def cut(self, least: float) -> None:
-        """Keep the likeliest nodes, down to the chance `least`. Parents rank first, so that is still a tree."""
-        ranked = sorted(enumerate(self.nodes), key=lambda item: -item[1].chance)[: self.size]
-        self.nodes, places = [], {ROOT: ROOT}
-        for at, (token, parent, chance) in ranked:
-            if chance >= least:
-                places[at] = len(self.nodes)
-                self.nodes.append(Node(token, places[parent], chance))
+    def cut(self, min_probability: float) -> None:
+        """Keep the likeliest nodes, down to `min_probability`. None is likelier than its parent, so a tree is left."""
+        ranked = sorted(enumerate(self.nodes), key=lambda item: -item[1].reach_probability)
+        new_index = {ROOT: ROOT}
+        self.nodes = []
+        for old_index, (token, parent, reach_probability) in ranked[: self.size]:
+            if reach_probability >= min_probability:
+                new_index[old_index] = len(self.nodes)
+                self.nodes.append(Node(token, new_index[parent], reach_probability))
 
     def extend(self, candidates: Candidates) -> list[int]:
-        """Add to the line the next slot's best token if it is likely enough, and what it forces. Returns those.
+        """Add the best candidate to the line, with any tokens that it forces, and likely runners-up as leaves.
 
-        Likely runners-up become leaves.
+        Returns the tokens that the line gained. If there are none, the line stops growing.
         """
-        (token, *others), (confidence, *doubts) = map(int, candidates[0]), candidates[1]
-        before, parent, added = self.chance, self.tip, []
-        self.chance, self.promise = before * confidence, FRESH + CARRIED * confidence
-        if self.chance > self.floor and not (self.banned and token in self.banned(self.line)):
-            picked, forced = self.guide.advance(token, None) if self.guide else ([token], [])
-            # The check gives the token after the draft for free, so an ending needs no place in it.
-            if not (self.guide.done if self.guide else token in self.eos):
-                added = (picked + forced)[: self.limit - len(self.line)]
+        best_token, *runners_up = map(int, candidates[0])
+        best_confidence, *runner_up_confidences = candidates[1]
+        parent = self.tip
+        parent_probability = self.line_probability
+        self.line_probability = parent_probability * best_confidence
+        self.expected_confidence = BASE_CONFIDENCE + CARRIED_CONFIDENCE * best_confidence
+
+        added = self._admit(best_token) if self.line_probability > self.floor else []
         for token in added:
-            self.nodes.append(Node(token, self.tip, self.chance))
+            self.nodes.append(Node(token, self.tip, self.line_probability))
             self.tip = len(self.nodes) - 1
-        for other, doubt in zip(others, doubts, strict=True) if added and self.spare else ():
-            if before * doubt > self.floor and other not in self.eos:
-                self.nodes.append(Node(other, parent, before * doubt))
+        if added and self.spare:
+            for token, confidence in zip(runners_up, runner_up_confidences, strict=True):
+                reach_probability = parent_probability * confidence
+                if reach_probability > self.floor and token not in self.eos:
+                    self.nodes.append(Node(token, parent, reach_probability))
         self.line += added
-        self.growing = bool(added) and len(self.line) < self.limit and self.chance * self.promise > self.floor
+
+        has_room = len(self.line) < self.limit
+        self.growing = bool(added) and has_room and self.line_probability * self.expected_confidence > self.floor
         return added
 
+    def _admit(self, token: int) -> list[int]:
+        """Return what the line gains by `token`, and advance the guide.
+
+        A token that ends the text gains nothing, since verifying gives the token after the draft for free.
+        """
+        if self.banned and token in self.banned(self.line):
+            return []
+        if self.guide:
+            picked, forced = self.guide.advance(token, None)
+            tokens = [] if self.guide.done else picked + forced
+        else:
+            tokens = [] if token in self.eos else [token]
+        return tokens[: self.limit - len(self.line)]
+
     def follow(self, block: Sequence[Candidates]) -> None:
-        """Extend by slots that were drafted all at once, and so without the guide, for as long as it agrees."""
+        """Extend the line by a block that was drafted all at once, for as long as the guide allows its tokens."""
         while self.growing and len(self.line) < len(block):
             candidates = block[len(self.line)]
             forbidden = self.guide.forbidden() if self.guide else None
@@ -148,47 +185,64 @@ class Draft:
             self.extend(candidates)
 
     def adopt(self, nodes: Sequence[Node]) -> None:
-        """Take a tree that was grown elsewhere, less its endings and banned tokens, and all that follows those."""
+        """Take a tree that was grown elsewhere, without its EOS and banned tokens and their descendants."""
         if not self.banned and not any(node.token in self.eos for node in nodes):
             self.nodes = list(nodes)
             return
-        kept: dict[int, tuple[int, list[int]]] = {ROOT: (ROOT, [])}  # each node's new place, and its branch
-        for at, (token, parent, chance) in enumerate(nodes):
-            if parent in kept and token not in self.eos:
-                place, branch = kept[parent]
-                if not (self.banned and token in self.banned(branch)):
-                    kept[at] = len(self.nodes), [*branch, token]
-                    self.nodes.append(Node(token, place, chance))
+        new_index = {ROOT: ROOT}
+        lines: dict[int, list[int]] = {ROOT: []}  # the tokens up to each kept node
+        for old_index, (token, parent, reach_probability) in enumerate(nodes):
+            if parent not in new_index or token in self.eos:
+                continue
+            if self.banned and token in self.banned(lines[parent]):
+                continue
+            new_index[old_index] = len(self.nodes)
+            lines[old_index] = [*lines[parent], token]
+            self.nodes.append(Node(token, new_index[parent], reach_probability))
 
-    def perturb(self, logits: Tensor, ids: Tensor, sharpness: float) -> Tensor:
-        """Give the next slot's logits [classes] the check's noise and bans, in place. `ids` are the first classes'."""
-        named = logits[: len(ids)]
+    def perturb(self, logits: Tensor, ids: Tensor, trained_temperature: float) -> Tensor:
+        """Give the next position's logits [classes] the noise and the mask that verifying will use, in place.
+
+        `ids` has the tokens of the first classes. Any further class stands for no single token.
+        """
+        token_logits = logits[: len(ids)]
         if self.noise:
-            logits *= self.scale(sharpness)
-            named += self.noise(len(self.line))[ids]
-        if self.guide and (forbidden := self.guide.forbidden()) is not None:
-            named.masked_fill_(forbidden.to(logits.device)[ids], -math.inf)
+            logits *= self.logit_scale(trained_temperature)
+            token_logits += self.noise(len(self.line))[ids]
+        forbidden = self.guide.forbidden() if self.guide else None
+        if forbidden is not None:
+            token_logits.masked_fill_(forbidden.to(logits.device)[ids], -math.inf)
         return logits
 
-    def scale(self, sharpness: float) -> float:
-        """What brings logits that were trained at the temperature `sharpness` to the check's."""
-        return sharpness / max(self.temperature, 1e-3) if self.noise else 1.0
+    def logit_scale(self, trained_temperature: float) -> float:
+        """Return the factor that brings a drafter's logits to the sequence's temperature."""
+        return trained_temperature / max(self.temperature, MIN_TEMPERATURE) if self.noise else 1.0
 
 
 def rank(logits: Tensor, ids: Tensor | None = None) -> Tensor:
-    """[..., classes] -> [..., 2, k] in fp32, which reads back as `Candidates`. `ids` are the first classes' tokens."""
-    named = logits.softmax(dim=-1)[..., : None if ids is None else ids.shape[-1]]
-    top = named.topk(min(1 + ALTERNATIVES, named.shape[-1]))
-    return torch.stack([(top.indices if ids is None else ids.gather(-1, top.indices)).float(), top.values], dim=-2)
+    """Turn logits [..., classes] into `Candidates`, [..., 2, k] in fp32. `ids` has the tokens of the first classes."""
+    probabilities = logits.softmax(dim=-1)
+    if ids is not None:
+        probabilities = probabilities[..., : ids.shape[-1]]
+    top = probabilities.topk(min(1 + ALTERNATIVES, probabilities.shape[-1]))
+    tokens = top.indices if ids is None else ids.gather(-1, top.indices)
+    return torch.stack([tokens.float(), top.values], dim=-2)
 
 
 def sampling_inputs(
-    drafts: Sequence[Draft], slots: int, device: torch.device, sharpness: float = 1.0
+    drafts: Sequence[Draft], positions: int, device: torch.device, trained_temperature: float = 1.0
 ) -> tuple[Tensor, ...]:
-    """Nothing if all are greedy. Else factors [drafts, 1] and noise [drafts, slots, vocabulary] for their logits."""
-    noises = [torch.stack([draft.noise(at) for at in range(slots)]) if draft.noise else None for draft in drafts]
-    like = next((noise for noise in noises if noise is not None), None)
-    if like is None:
+    """Return the scales [drafts, 1] and the noise [drafts, positions, vocabulary] for the drafts' logits.
+
+    If all drafts are greedy, the tuple is empty.
+    """
+    noises = {}
+    for draft in drafts:
+        if draft.noise:
+            noises[draft] = torch.stack([draft.noise(depth) for depth in range(positions)])
+    if not noises:
         return ()
-    factors = upload([[draft.scale(sharpness)] for draft in drafts], device, "float32")
-    return factors, torch.stack([torch.zeros_like(like) if noise is None else noise for noise in noises])
+    any_noise = next(iter(noises.values()))
+    noise = torch.stack([noises[draft] if draft.noise else torch.zeros_like(any_noise) for draft in drafts])
+    scales = upload([[draft.logit_scale(trained_temperature)] for draft in drafts], device, "float32")
+    return scales, noise

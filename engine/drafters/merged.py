@@ -1,8 +1,10 @@
 """Drafts from a merged checkpoint, whose backbone was itself trained to fill a canvas."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 import torch
+from torch import Tensor
 
 from ..backends.base import Backend
 from ..model.batch import MASK, Segment
@@ -12,26 +14,35 @@ from .pacing import DraftCosts, Pacer
 
 
 class MergedDrafter(Drafter):
-    """With `shift`, slot i is read from row i - 1."""
+    """With `shift`, the token at a canvas position is predicted by the row before it."""
 
     kind = "merged"
     costs = DraftCosts()
     full_depth = True
 
     def __init__(self, backend: Backend, shift: bool) -> None:
-        self.backend, self.shift = backend, int(shift)
+        self.backend = backend
+        self.shift = int(shift)
 
     def grow(self, drafts: Sequence[Draft], pacer: Pacer) -> None:
-        backend, unread, ranked = self.backend, [len(draft.unread) for draft in drafts], []
-        segments = [Segment(draft.cache, draft.unread + [MASK] * draft.limit, canvas=draft.limit) for draft in drafts]
-        output = backend.forward(backend.batch(segments))
-        states = [output.hidden(i, unread[i] - self.shift)[: draft.limit] for i, draft in enumerate(drafts)]
-        output.commit([list(range(count)) for count in unread])
-        limits = [draft.limit for draft in drafts]
-        for draft, logits in zip(drafts, backend.logits(torch.cat(states)).split(limits), strict=True):
-            if noisy := sampling_inputs([draft], draft.limit, backend.device):
-                logits = logits * noisy[0] + noisy[1][0]
-            ranked.append(rank(logits))
-        blocks = iter(torch.cat(ranked).tolist())
+        all_logits = self.backend.logits(self._denoise(drafts))
+        candidates = []
+        for draft, logits in zip(drafts, all_logits.split([draft.limit for draft in drafts]), strict=True):
+            if draft.noise:
+                scales, noise = sampling_inputs([draft], draft.limit, self.backend.device)
+                logits = logits * scales + noise[0]
+            candidates.append(rank(logits))
+        positions = iter(torch.cat(candidates).tolist())  # one read for all drafts
         for draft in drafts:
-            draft.follow([next(blocks) for _ in range(draft.limit)])
+            draft.follow(list(islice(positions, draft.limit)))
+
+    def _denoise(self, drafts: Sequence[Draft]) -> Tensor:
+        """Read and commit each draft's unread tokens, and return the states of a canvas of masks after them."""
+        unread_counts = [len(draft.unread) for draft in drafts]
+        segments = [Segment(draft.cache, draft.unread + [MASK] * draft.limit, canvas=draft.limit) for draft in drafts]
+        output = self.backend.forward(self.backend.batch(segments))
+        states = []
+        for index, draft in enumerate(drafts):
+            states.append(output.hidden(index, unread_counts[index] - self.shift)[: draft.limit])
+        output.commit([list(range(count)) for count in unread_counts])
+        return torch.cat(states)

@@ -13,79 +13,109 @@ from ..backends.native.builder import expect
 from ..backends.native.kernels import rows_for_c
 from ..backends.native.stack import NativeStack
 from ..model.batch import Batch
+from ..model.cues import Cue
 from ..model.denoiser import Denoiser, DraftVocabulary
 from ..model.description import Attention, FeedForward, Layer, Norm, Projection
 from .adapter import AdapterDrafter
-from .draft import CARRIED, FRESH, Draft, Node
+from .draft import BASE_CONFIDENCE, CARRIED_CONFIDENCE, Draft, Node
 from .pacing import Pacer
 
 
-def _described(matrix: Any) -> Projection:
+def _describe_matrix(matrix: Any) -> Projection:
     return Projection((matrix.weight.detach(),), None, matrix.norm, matrix.gated)
 
 
-def _block(block: Any) -> FeedForward:
-    return FeedForward(_described(block.up), _described(block.down))
+def _describe_feed_forward(block: Any) -> FeedForward:
+    return FeedForward(_describe_matrix(block.up), _describe_matrix(block.down))
 
 
-def _bridged(matrix: Any, bridge: Any) -> Tensor:
-    """A matrix that reads embeddings, side by side, with the bridge multiplied in."""
+def _describe_layer(layer: Any) -> Layer:
+    attention = Attention(layer.shape, _describe_matrix(layer.qkv), _describe_matrix(layer.out))
+    return Layer(attention, _describe_feed_forward(layer.feed_forward))
+
+
+def _with_bridge(matrix: Any, bridge: Any) -> Tensor:
+    """Multiply the bridge into a matrix that reads one or more bridged embeddings side by side."""
     weight = matrix.weight.detach()
     if bridge is None:
         return weight
-    return (weight.float().unflatten(1, (-1, len(weight))) @ bridge.weight.float()).flatten(1).to(weight.dtype)
+    per_embedding = weight.float().unflatten(1, (-1, len(weight)))
+    return (per_embedding @ bridge.weight.float()).flatten(1).to(weight.dtype)
 
 
 class NativeNetwork(DraftVocabulary):
-    """`Network`, in C. A narrow denoiser's bridge and lift become part of the matrices beside them."""
+    """What `Network` computes, in C. A narrow denoiser's bridge and lift become part of the matrices beside them."""
 
     def __init__(self, denoiser: Denoiser, backend: NativeBackend) -> None:
-        backbone, builder = backend.backbone, backend.ops.builder
-        super().__init__(denoiser, backbone)
-        self.backend, self.hidden = backend, len(denoiser.gain)
-        wide, hidden, size, own = backbone.config.hidden_size, self.hidden, len(self.vocabulary), builder.own
-        feature_layers = torch.tensor(
-            [*map(backbone.feature_layers.index, denoiser.shape.taps), len(backbone.feature_layers)]
-        )
-        layers: list[Any] = list(denoiser.layers)
-        body = [
-            Layer(Attention(one.shape, _described(one.qkv), _described(one.out)), _block(one.feed_forward))
-            for one in layers
-        ]
-        token, cue = (_bridged(matrix, denoiser.bridge) for matrix in (denoiser.token, denoiser.cue))
-        rows = backbone.head_rows(self.vocabulary)
+        super().__init__(denoiser, backend.backbone)
+        self.backend = backend
+        self.hidden = len(denoiser.gain)
+        self.struct = abi.Adapter()
+        self._pack_denoising_pass(denoiser)
+        self._pack_head(denoiser)
+
+    def _pack_denoising_pass(self, denoiser: Denoiser) -> None:
+        backend = self.backend
+        builder = backend.ops.builder
+        base_hidden = backend.backbone.config.hidden_size
+        state_indices = torch.tensor(denoiser.state_indices(backend.backbone))
+        token = Projection((_with_bridge(denoiser.token, denoiser.bridge),), norm=Norm())
+        layers = [_describe_layer(layer) for layer in denoiser.layers]
+        self.body = NativeStack(builder, layers, backend.backbone.rotary, backend.kv_dtype)
+        expect("the denoiser's width", self.body.hidden, self.hidden)
+
+        struct = self.struct
+        mask_embedding = builder.own(denoiser.mask_embedding, base_hidden)
+        struct.embedding = abi.Embedding(backend.struct.embedding.table, mask_embedding)
+        struct.taps = builder.own(state_indices, len(state_indices), dtype=torch.int64)
+        context = _describe_matrix(denoiser.context)
+        struct.context = builder.projection(context, len(state_indices) * base_hidden, self.hidden)
+        struct.token = builder.projection(token, base_hidden, self.hidden)
+        struct.slot_count = len(denoiser.slot)
+        struct.slots = builder.own(denoiser.slot, len(denoiser.slot), self.hidden)
+        struct.body = self.body.struct
+
+    def _pack_head(self, denoiser: Denoiser) -> None:
+        backbone = self.backend.backbone
+        builder = self.backend.ops.builder
+        hidden = self.hidden
+        vocabulary_size = len(self.vocabulary)
+        cue = Projection((_with_bridge(denoiser.cue, denoiser.bridge),))
+        blocks = [Layer(None, _describe_feed_forward(block)) for block in denoiser.head]
+        readout = backbone.head_rows(self.vocabulary)
         if denoiser.lift:  # without the offset that all rows share, which would take most of the bits
-            rows = ((rows - rows.mean(dim=0)) @ denoiser.lift.weight.float()).to(denoiser.gain.dtype)
-        found = self.struct = abi.Adapter(slot_count=len(denoiser.slot))
-        found.embedding = abi.Embedding(backend.struct.embedding.table, own(denoiser.mask_embedding, wide))
-        found.context = builder.projection(_described(denoiser.context), len(feature_layers) * wide, hidden)
-        found.token = builder.projection(Projection((token,), norm=Norm()), wide, hidden)
-        self.body = NativeStack(builder, body, backbone.rotary, backend.kv_dtype)
-        found.body, found.cue = self.body.struct, builder.projection(Projection((cue,)), 3 * wide, hidden)
-        found.head = builder.stack([Layer(None, _block(block)) for block in denoiser.head], hidden)
-        found.readout = builder.projection(Projection((rows,), norm=Norm(denoiser.gain)), hidden, size)
-        found.extra = builder.projection(Projection((denoiser.extra.weight.detach(),), norm=Norm()), hidden, 3)
-        found.slots, found.bias = own(denoiser.slot, found.slot_count, hidden), own(denoiser.bias, size + 2)
-        found.matches = own(denoiser.match, abi.MATCHES, hidden)
-        lists = self.vocabulary, self.classes, feature_layers
-        found.vocabulary, found.classes, found.taps = (own(one, len(one), dtype=torch.int64) for one in lists)
-        expect("the denoiser's width", self.body.hidden, hidden)
+            readout = ((readout - readout.mean(dim=0)) @ denoiser.lift.weight.float()).to(denoiser.gain.dtype)
+
+        struct = self.struct
+        struct.cue = builder.projection(cue, 3 * backbone.config.hidden_size, hidden)
+        struct.matches = builder.own(denoiser.match, abi.MATCHES, hidden)
+        struct.head = builder.stack(blocks, hidden)
+        struct.readout = builder.projection(Projection((readout,), norm=Norm(denoiser.gain)), hidden, vocabulary_size)
+        struct.extra = builder.projection(Projection((denoiser.extra.weight.detach(),), norm=Norm()), hidden, 3)
+        struct.bias = builder.own(denoiser.bias, vocabulary_size + 2)
+        struct.vocabulary = builder.own(self.vocabulary, vocabulary_size, dtype=torch.int64)
+        struct.classes = builder.own(self.classes, len(self.classes), dtype=torch.int64)
 
     def states(self, batch: Batch) -> Tensor:
-        described, depths = self.body.describe(batch), len(self.backend.backbone.feature_layers) + 1
-        last = [rows_for_c(segment.cache.last, self.struct.token.inputs) for segment in batch.segments]
-        expect("the number of a token's states", {one.shape[0] for one in last}, {depths})
-        addresses = (abi.Address * len(last))(*(one.data_ptr() for one in last))
-        states = last[0].new_empty(described.rows, self.hidden)
-        self.backend.kernels.call("denoise", self.struct, described, addresses, states.data_ptr())
+        """Run one denoising pass, and return each row's state."""
+        native_batch = self.body.describe(batch)
+        last_states = [rows_for_c(segment.cache.last, self.struct.token.inputs) for segment in batch.segments]
+        states_per_token = len(self.backend.backbone.feature_layers) + 1
+        expect("the number of a token's states", {last.shape[0] for last in last_states}, {states_per_token})
+        addresses = (abi.Address * len(last_states))(*(last.data_ptr() for last in last_states))
+        states = last_states[0].new_empty(native_batch.rows, self.hidden)
+        self.backend.kernels.call("denoise", self.struct, native_batch, addresses, states.data_ptr())
         return states
 
     def logits(self, states: Tensor, cues: Tensor) -> Tensor:
-        states, cues = rows_for_c(states, self.hidden), rows_for_c(cues, 4, torch.int64)
-        expect("the number of cues", len(cues), len(states))
-        logits = states.new_empty(len(states), self.other + 1)
-        where = states.data_ptr(), cues.data_ptr(), len(states), logits.data_ptr()
-        self.backend.kernels.call("adapter_logits", self.struct, *where)
+        """Run the head on states [n, hidden] and their cues [n, 4], and return logits [n, classes]."""
+        states = rows_for_c(states, self.hidden)
+        cues = rows_for_c(cues, len(Cue._fields), torch.int64)
+        count = len(states)
+        expect("the number of cues", len(cues), count)
+        logits = states.new_empty(count, self.other + 1)
+        kernels = self.backend.kernels
+        kernels.call("adapter_logits", self.struct, states.data_ptr(), cues.data_ptr(), count, logits.data_ptr())
         return logits
 
 
@@ -96,21 +126,34 @@ class NativeAdapterDrafter(AdapterDrafter):
     def _build(self, denoiser: Denoiser) -> None:
         self.network = NativeNetwork(denoiser, self.backend)
 
-    def _denoised(self, batch: Batch) -> Tensor:
+    def _denoise_batch(self, batch: Batch) -> Tensor:
         return self.network.states(batch)
 
     def _watch(self, states: Tensor, rows: dict[Draft, list[int]], pacer: Pacer) -> None:
-        if any(draft.noise or draft.guide or not draft.spare for draft in rows):  # these need the host at each step
+        """Grow greedy trees in C. Noise, a guide or a single line needs Python at each step."""
+        if any(draft.noise or draft.guide or not draft.spare for draft in rows):
             super()._watch(states, rows, pacer)
             return
-        trees, kept = (abi.Tree * len(rows))(), []
-        for tree, (draft, own) in zip(trees, rows.items(), strict=True):
-            tree.length, tree.limit, tree.capacity = len(draft.context), draft.limit, 1 + abi.CANDIDATES * draft.limit
-            text, guesses = array("i", draft.context + [0] * draft.limit), (abi.Guess * tree.capacity)()
-            tree.text, tree.rows[:], tree.guesses = text.buffer_info()[0], own, ctypes.addressof(guesses)
-            kept.append((text, guesses))
-        pace = abi.Pace(draft.floor, pacer.step_price(len(rows)), FRESH, CARRIED)
+        trees = (abi.Tree * len(rows))()
+        buffers = [_open_tree(tree, draft, rows[draft]) for tree, draft in zip(trees, rows, strict=True)]
+        floor = next(iter(rows)).floor  # the drafts of one round share it
+        pace = abi.Pace(floor, pacer.step_price(len(rows)), BASE_CONFIDENCE, CARRIED_CONFIDENCE)
         self.backend.kernels.call("grow_trees", self.network.struct, states.data_ptr(), pace, trees, len(trees))
-        for tree, draft, (_, guesses) in zip(trees, rows, kept, strict=True):
+        for tree, draft, (_, guesses) in zip(trees, rows, buffers, strict=True):
             draft.steps = tree.steps
-            draft.adopt([Node(one.token, one.parent - 1, one.chance) for one in guesses[1 : tree.count]])
+            # In C the root is guess number 0, so every index is one more than ours.
+            draft.adopt([Node(guess.token, guess.parent - 1, guess.chance) for guess in guesses[1 : tree.count]])
+
+
+def _open_tree(tree: Any, draft: Draft, rows: list[int]) -> tuple[Any, Any]:
+    """Describe an empty draft to C. Returns the buffers for its text and its guesses, which must outlive the call."""
+    capacity = 1 + abi.CANDIDATES * draft.limit
+    text = array("i", draft.context + [0] * draft.limit)
+    guesses = (abi.Guess * capacity)()
+    tree.text = text.buffer_info()[0]
+    tree.length = len(draft.context)
+    tree.limit = draft.limit
+    tree.rows[:] = rows
+    tree.guesses = ctypes.addressof(guesses)
+    tree.capacity = capacity
+    return text, guesses

@@ -27,7 +27,7 @@ def recorded(monkeypatch):
 
 def test_padded_shapes_give_the_same_tokens(every_model, method, recorded, monkeypatch):
     monkeypatch.setattr(every_model, "runtime", runtime.Runtime())
-    monkeypatch.setattr(graphs, "FIRST_CELLS", 64)  # so that the cache grows under the recordings
+    monkeypatch.setattr(graphs, "FIRST_KV_SLOTS", 64)  # so that the cache grows under the recordings
     for prompts in ([PROMPT], [PROMPT * 3, [9], [77, 5, 300]]):
         options = {"max_new_tokens": 10, "temperature": 0.3, "seed": 0, **batch(prompts), **method}
         output = every_model.generate(**options, compile=True, return_dict_in_generate=True)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from diffusion_lfm.engine import runtime
 from diffusion_lfm.engine.backends import layers
+from diffusion_lfm.engine.backends.graphs import GraphBackend
 from diffusion_lfm.engine.backends.native import packer
 from diffusion_lfm.engine.backends.native.backend import NativeBackend
 from diffusion_lfm.engine.backends.ops import Ops
@@ -129,6 +130,19 @@ def test_a_faulty_alternative_switches_the_tuned_path_off(fault, monkeypatch):
         monkeypatch.setattr(NativeBackend, "forward", lambda *args: replace(lined_up(*args), batch=renewed(args[1])))
     report = wrap(tiny_backbone("llama")).self_test(compile=True)
     assert report.path == "cached" and all("attention differs" in check.reason for check in report.checks[:2]), report
+
+
+def test_layers_without_a_rotary_embedding_pass_and_rotating_them_is_caught(monkeypatch):
+    model = wrap(tiny_backbone("smollm3", no_rope_layers=[1, 0, 1, 0]))
+    assert all(check.passed for check in model.self_test(compile=True).checks)
+    monkeypatch.setitem(runtime.COMPILED, "cpu", GraphBackend)
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(GraphBackend, "record", lambda self, function, inputs: function)
+    assert model.self_test(compile=DEVICE.type in ("cpu", "cuda")).checks[0].passed
+    placement = Ops.placement
+    monkeypatch.setattr(Ops, "placement", lambda ops, shape, *rest: placement(ops, replace(shape, rotary=True), *rest))
+    report = model.self_test(compile=False)
+    assert report.path == "cached" and "layer 1 attention differs" in report.checks[0].reason
 
 
 @pytest.mark.parametrize("kernel", [1, 2, 4])
