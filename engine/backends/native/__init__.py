@@ -1,1 +1,1 @@
-"""The backend in C, and its build."""
+"""The native engine: a backend in C, and the Python that builds it and describes a model to it."""

@@ -1,119 +1,203 @@
-"""`csrc/engine.h`, as ctypes sees it. A pointer is a plain address: whoever fills one in keeps its tensor alive."""
+"""The interface in `csrc/engine.h`, as ctypes sees it. That header explains each field.
+
+A test checks every constant, structure and function here against the compiler. A pointer is a plain address, so whoever
+fills one in must keep its tensor alive.
+"""
 
 import ctypes
+from ctypes import POINTER
 from enum import IntEnum
 from typing import Any
 
-Size, Real, Address = ctypes.c_int64, ctypes.c_double, ctypes.c_void_p
-CANDIDATES, DENOISED, MATCHES = 7, 3, 16
+from ...model.weight_formats import FORMATS
 
-FAULTS = {
-    -1: "a token outside the vocabulary",
-    -2: "a parent that does not come before its token",
-    -3: "a cell outside the cache",
-    -4: "a position without angles",
-    -5: "segments that do not add up to its rows",
+Size = ctypes.c_int64
+Real = ctypes.c_double
+Address = ctypes.c_void_p
+
+MATCH_KINDS = 16
+CANDIDATES = 7
+DENOISED = 3
+
+Format: Any = IntEnum("Format", {name.upper(): format.native_id for name, format in FORMATS.items()})  # type: ignore[misc]
+
+
+class Fault(IntEnum):
+    BAD_TOKEN = -1
+    BAD_PARENT = -2
+    BAD_KV_SLOT = -3
+    BAD_POSITION = -4
+    BAD_SEGMENT = -5
+
+
+FAULT_CAUSES = {
+    Fault.BAD_TOKEN: "a token outside the vocabulary",
+    Fault.BAD_PARENT: "a parent that does not come before its token",
+    Fault.BAD_KV_SLOT: "a KV slot outside the cache",
+    Fault.BAD_POSITION: "a position without angles",
+    Fault.BAD_SEGMENT: "segments that do not add up to its rows",
 }
-
-
-class Format(IntEnum):
-    F32, F16, BF16, BF12, Q8_0, Q4_0, INT4 = range(7)
 
 
 class MixerKind(IntEnum):
-    NONE = 0
-    ATTENTION = 1
-    CONVOLUTION = 2
+    MIXER_NONE = 0
+    MIXER_ATTENTION = 1
+    MIXER_CONVOLUTION = 2
 
 
 class FeedForwardKind(IntEnum):
-    DENSE = 0
-    EXPERTS = 1
+    FEED_FORWARD_DENSE = 0
+    FEED_FORWARD_EXPERTS = 1
 
 
-def _struct(name: str, *groups: tuple[Any, str]) -> Any:
-    fields = [(field, kind) for kind, names in groups for field in names.split()]
-    return type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
+class ProbePlace(IntEnum):
+    """These are in the order of `Backbone.probe_names`."""
+
+    PROBE_MIXER = 0
+    PROBE_FEED_FORWARD = 1
+    PROBE_LAYER = 2
 
 
-Resources = _struct("Resources", (Address, "scratch"), (Size, "bytes threads"))
+def _struct(name: str, **fields: Any) -> Any:
+    """Define a structure. Its empty `__slots__` makes it an error to set a field that it lacks."""
+    return type(name, (ctypes.Structure,), {"_fields_": list(fields.items()), "__slots__": ()})
+
+
+Resources = _struct("Resources", scratch=Address, bytes=Size, threads=Size)
 Projection = _struct(
     "Projection",
-    (Address, "panels gain bias squares"),
-    (Size, "format inputs outputs gated count strays normed"),
-    (Real, "eps"),
+    panels=Address,
+    gain=Address,
+    bias=Address,
+    input_squares=Address,
+    format=Size,
+    inputs=Size,
+    outputs=Size,
+    gated=Size,
+    matrices=Size,
+    max_outliers=Size,
+    normed=Size,
+    eps=Real,
 )
-Norm = _struct("Norm", (Address, "weight"), (Real, "eps"))
-Attention = _struct("Attention", (Size, "heads kv_heads dim window rotary store angles"), (Norm, "norm"))
-Convolution = _struct("Convolution", (Address, "kernel bias"), (Size, "size"))
-Routing = _struct("Routing", (Address, "bias"), (Size, "chosen normalised"), (Real, "scale"))
+Norm = _struct("Norm", enabled=Size, weight=Address, eps=Real)
+Attention = _struct(
+    "Attention",
+    heads=Size,
+    kv_heads=Size,
+    head_dim=Size,
+    window=Size,
+    rotary=Size,
+    gated=Size,
+    store_index=Size,
+    angles_index=Size,
+    head_norm=Norm,
+)
+Convolution = _struct("Convolution", kernel=Address, bias=Address, size=Size)
+Routing = _struct("Routing", bias=Address, chosen=Size, normalised=Size, scale=Real)
 Layer = _struct(
     "Layer",
-    (Size, "mixer feed_forward"),
-    (Projection, "into gate out router up down"),
-    (Attention, "attention"),
-    (Convolution, "convolution"),
-    (Routing, "routing"),
-    (Norm, "after_mixer after_feed_forward"),
-    (Size, "tapped"),
+    mixer=Size,
+    feed_forward=Size,
+    into=Projection,
+    gate=Projection,
+    out=Projection,
+    router=Projection,
+    up=Projection,
+    down=Projection,
+    attention=Attention,
+    convolution=Convolution,
+    routing=Routing,
+    after_mixer=Norm,
+    after_feed_forward=Norm,
+    is_feature_layer=Size,
 )
-Stack = _struct("Stack", (Address, "layers"), (Size, "depth hidden"))
-Segment = _struct("Segment", (Size, "rows cached canvas silent"), (Address, "cells"))
-Angles = _struct("Angles", (Address, "table"), (Size, "length pairs by_row"))
+Stack = _struct("Stack", layers=Address, depth=Size, hidden=Size)
+Embedding = _struct("Embedding", table=Projection, mask=Address)
+Backbone = _struct("Backbone", embedding=Embedding, stack=Stack, norm=Norm)
+
+Segment = _struct("Segment", rows=Size, cached=Size, canvas=Size, silent=Size, kv_slots=Address)
+Angles = _struct("Angles", table=Address, length=Size, pairs=Size, by_row=Size)
 Batch = _struct(
     "Batch",
-    (Address, "segments tokens parents"),
-    (Size, "count rows"),
-    (Address, "given"),
-    (Size, "given_rows"),
-    (Address, "stores"),
-    (Size, "capacity half"),
-    (Address, "angles tails conv_inputs probe"),
+    segments=Address,
+    tokens=Address,
+    parents=Address,
+    segment_count=Size,
+    rows=Size,
+    embeddings=Address,
+    embedding_count=Size,
+    stores=Address,
+    capacity=Size,
+    kv_in_fp16=Size,
+    angles=Address,
+    conv_tails=Address,
+    conv_inputs=Address,
+    probe=Address,
 )
-Embedding = _struct("Embedding", (Projection, "table"), (Address, "mask"))
-Backbone = _struct("Backbone", (Embedding, "embedding"), (Stack, "stack"), (Norm, "norm"))
-Adapter = _struct(
-    "Adapter",
-    (Embedding, "embedding"),
-    (Projection, "context token cue readout extra"),
-    (Stack, "body head"),
-    (Address, "slots matches bias vocabulary classes taps"),
-    (Size, "slot_count"),
-)
-Guess = _struct("Guess", (Size, "token parent depth open"), (Real, "chance promise"))
-Tree = _struct(
-    "Tree",
-    (Address, "text"),
-    (Size, "length limit"),
-    (Size * DENOISED, "rows"),
-    (Address, "guesses"),
-    (Size, "capacity count steps"),
-)
-Pace = _struct("Pace", (Real, "floor step_price fresh carried"))
 Probe = ctypes.CFUNCTYPE(None, Size, Size, Address)
 
-_to = ctypes.POINTER
-# All but the first take `Resources` before these.
+Cue = _struct("Cue", previous=Size, before_previous=Size, copy=Size, match=Size)
+Adapter = _struct(
+    "Adapter",
+    embedding=Embedding,
+    context=Projection,
+    token=Projection,
+    cue=Projection,
+    readout=Projection,
+    extra=Projection,
+    body=Stack,
+    head=Stack,
+    canvas_embeddings=Address,
+    matches=Address,
+    bias=Address,
+    vocabulary=Address,
+    classes=Address,
+    feature_indices=Address,
+    canvas_length=Size,
+)
+Guess = _struct("Guess", token=Size, parent=Size, depth=Size, open=Size, reach_probability=Real, child_confidence=Real)
+Tree = _struct(
+    "Tree",
+    text=Address,
+    length=Size,
+    limit=Size,
+    rows=Size * DENOISED,
+    guesses=Address,
+    capacity=Size,
+    count=Size,
+    steps=Size,
+)
+Pace = _struct("Pace", floor=Real, step_price=Real, fresh=Real, carried=Real)
+
+# The former names, until `drafters/native_adapter.py` uses the new ones.
+MATCHES = MATCH_KINDS
+Adapter.slots = Adapter.canvas_embeddings
+Adapter.slot_count = Adapter.canvas_length
+Adapter.taps = Adapter.feature_indices
+Guess.chance = Guess.reach_probability
+
 FUNCTIONS = {
-    "packed_bytes": (_to(Projection),),
-    "checksum": (Address, Size, _to(ctypes.c_uint64)),
-    "pack": (_to(Projection), Size, Size, Size, Address, Address),
-    "count_strays": (_to(Projection), _to(Size)),
-    "squeeze": (_to(Projection), _to(Projection)),
-    "quantize": (Size, Address, Address, Size, Size, Address),
-    "project": (_to(Projection), Address, Size, Address),
-    "find_best": (Address, Size, Size, Size, Address),
-    "run_stack": (_to(Stack), _to(Batch), Address),
-    "forward": (_to(Backbone), _to(Batch), Address),
-    "denoise": (_to(Adapter), _to(Batch), Address, Address),
-    "adapter_logits": (_to(Adapter), Address, Address, Size, Address),
-    "grow_trees": (_to(Adapter), Address, _to(Pace), _to(Tree), Size),
+    "packed_bytes": (POINTER(Projection),),
+    "checksum": (POINTER(Resources), Address, Size, POINTER(ctypes.c_uint64)),
+    "pack": (POINTER(Resources), POINTER(Projection), Size, Size, Size, Address, Address),
+    "count_outliers": (POINTER(Resources), POINTER(Projection), POINTER(Size)),
+    "encode_bf12": (POINTER(Resources), POINTER(Projection), POINTER(Projection)),
+    "quantize": (POINTER(Resources), Size, Address, Address, Size, Size, Address),
+    "project": (POINTER(Resources), POINTER(Projection), Address, Size, Address),
+    "find_best": (POINTER(Resources), Address, Size, Size, Size, Address),
+    "run_stack": (POINTER(Resources), POINTER(Stack), POINTER(Batch), Address),
+    "forward": (POINTER(Resources), POINTER(Backbone), POINTER(Batch), Address),
+    "denoise": (POINTER(Resources), POINTER(Adapter), POINTER(Batch), Address, Address),
+    "adapter_logits": (POINTER(Resources), POINTER(Adapter), Address, Address, Size, Address),
+    "grow_trees": (POINTER(Resources), POINTER(Adapter), Address, POINTER(Pace), POINTER(Tree), Size),
 }
+"""The parameters of each function that returns a `Size`."""
 
 
 def declare(library: ctypes.CDLL) -> None:
+    """Tell ctypes the types of the library's functions."""
     library.instruction_set.restype = ctypes.c_char_p
-    for name, arguments in FUNCTIONS.items():
+    for name, parameters in FUNCTIONS.items():
         function = getattr(library, name)
-        function.argtypes = arguments if name == "packed_bytes" else (_to(Resources), *arguments)
+        function.argtypes = parameters
         function.restype = Size

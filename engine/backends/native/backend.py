@@ -1,8 +1,8 @@
-"""The native backend: a whole pass is one call into C, and gives the same bits whatever else is in it."""
+"""The native backend: a whole pass is one call into C, and a token gets the same bits whatever else is in it."""
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from ...disk_cache import MIN_CACHED_PARAMETERS, Entry, digest
 from ...model.backbone import Backbone
 from ...model.batch import Batch, ForwardOutput
-from ...model.description import Layer, Projection, describe, obstacle
+from ...model.description import Description, Layer, Projection, describe, obstacle
 from ...model.memory import MappedFiles, trim_heap
 from ...model.rotary import Rotary
 from ..base import Backend, PassCosts
@@ -20,17 +20,20 @@ from ..ops import Function, Ops
 from . import abi
 from .build import NO_COMPILER, compiler, kernels
 from .builder import Builder, expect
-from .kernels import own_the_cores, rows_for_c
+from .kernels import Kernels, own_the_cores, rows_for_c
 from .packer import Packer
 from .stack import NativeStack
 
-SQUEEZED_FROM = {"avx512": 1e9}
+MIN_BF12_PARAMETERS = {"avx512": 1e9}
 """For an instruction set, the active parameters from which bf16 is held in 12 bits. docs/native.md says why."""
 
 
 class NativeProjection:
+    """An `abi.Projection` as a function of rows. It keeps alive the builder that owns its weights."""
+
     def __init__(self, builder: Builder, struct: Any) -> None:
-        self.builder, self.struct = builder, struct
+        self.builder = builder
+        self.struct = struct
 
     def __call__(self, x: Tensor) -> Tensor:
         x = rows_for_c(x, self.struct.inputs)
@@ -40,7 +43,7 @@ class NativeProjection:
 
 
 class NativeOps(Ops):
-    """For drafters: the products are the engine's."""
+    """The operations for drafters, whose matrix products run in the native engine."""
 
     def __init__(self, builder: Builder) -> None:
         super().__init__(torch.device("cpu"), torch.float32)
@@ -51,6 +54,8 @@ class NativeOps(Ops):
 
 
 class NativeBackend(Backend):
+    """Runs a backbone in the native engine. `squares` is for calibration, as `Builder` explains."""
+
     name = "compiled"
     invariant = True
     shortcuts = True
@@ -63,34 +68,44 @@ class NativeBackend(Backend):
         return obstacle(backbone) or (None if compiler() else NO_COMPILER)
 
     def __init__(self, backbone: Backbone, squares: dict[Any, Tensor] | None = None) -> None:
-        """`squares` is for calibration: see `Builder`."""
-        self.kernels, hidden, size = kernels(), backbone.config.hidden_size, backbone.config.vocab_size
+        self.kernels = kernels()
         super().__init__(backbone, NativeOps(Builder(Packer(self.kernels), rounding=backbone.quantized)))
-        description, entry = describe(backbone), None
         self.kv_dtype = torch.float16 if backbone.quantized else torch.float32
-        squeezing = backbone.active_parameters >= SQUEEZED_FROM.get(self.kernels.instruction_set, math.inf)
-        with own_the_cores():
-            if backbone.label:
-                self.identity = digest(self.kernels.build, squeezing, identify(backbone.model, self.kernels))
-                entry = Entry("packed", backbone.label, self.identity)
-            with Packer(self.kernels, entry, backbone.large, squeezing) as packer:
-                self.builder = builder = Builder(packer, squares=squares)
-                self._stack = NativeStack(
-                    builder, description.layers, backbone.rotary, self.kv_dtype, backbone.feature_layers
-                )
-                table = head = builder.projection(description.head, hidden, size)
-                if description.embedding is not None:
-                    table = builder.projection(Projection((description.embedding,)), hidden, size)
-        expect("the embeddings' scaling", table.gain, None)
-        self._head, self._states = NativeProjection(builder, head), (len(backbone.feature_layers) + 1, hidden)
-        embedding = abi.Embedding(table, builder.own(backbone.mask_embedding, hidden))
-        self.struct = abi.Backbone(embedding, self._stack.struct, builder.norm(description.norm, hidden))
-        expect(
-            "the taps",
-            backbone.feature_layers,
-            tuple(sorted(set(backbone.feature_layers) & set(range(len(description.layers))))),
-        )
         self.costs = PassCosts.estimate(near=0.01, sweep=0.14, far=0.12, experts=self.costs.experts)
+        description = describe(backbone)
+        use_bf12 = backbone.active_parameters >= MIN_BF12_PARAMETERS.get(self.kernels.instruction_set, math.inf)
+        with own_the_cores():
+            entry = None
+            if backbone.label:
+                self.identity = digest(self.kernels.build, use_bf12, identify(backbone.model, self.kernels))
+                entry = Entry("packed", backbone.label, self.identity)
+            with Packer(self.kernels, entry, backbone.large, use_bf12) as packer:
+                self.builder = Builder(packer, squares=squares)
+                self._build(description)
+
+    def _build(self, description: Description) -> None:
+        """Pack the layers, the head and the embeddings, in the order in which a pass reads them."""
+        backbone = self.backbone
+        builder = self.builder
+        hidden = backbone.config.hidden_size
+        vocabulary = backbone.config.vocab_size
+        feature_layers = backbone.feature_layers
+        in_order = tuple(depth for depth in range(len(description.layers)) if depth in feature_layers)
+        expect("the list of feature layers", feature_layers, in_order)
+        self._states_shape = (len(feature_layers) + 1, hidden)
+        self._stack = NativeStack(builder, description.layers, backbone.rotary, self.kv_dtype, feature_layers)
+
+        head = builder.projection(description.head, hidden, vocabulary)
+        self._head = NativeProjection(builder, head)
+        table = head
+        if description.embedding is not None:
+            table = builder.projection(Projection((description.embedding,)), hidden, vocabulary)
+        expect("the embeddings' scaling", table.gain, None)
+        self.struct = abi.Backbone(
+            embedding=abi.Embedding(table=table, mask=builder.keep_copy(backbone.mask_embedding, hidden)),
+            stack=self._stack.struct,
+            norm=builder.norm(description.norm, hidden),
+        )
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -98,35 +113,56 @@ class NativeBackend(Backend):
             yield
 
     def drafting_ops(self, weights: int) -> NativeOps:
-        return NativeOps(Builder(Packer(self.kernels), rounding=True)) if weights >= MIN_CACHED_PARAMETERS else self.ops
+        """A drafter that is large enough for its memory traffic to matter is held in 8 bits."""
+        if weights < MIN_CACHED_PARAMETERS:
+            return self.ops
+        return NativeOps(Builder(Packer(self.kernels), rounding=True))
 
     def stack(self, layers: Sequence[Layer], rotary: Rotary, ops: NativeOps) -> NativeStack:
         return NativeStack(ops.builder, layers, rotary)
 
     def forward(self, batch: Batch, probe: Probe | None = None) -> ForwardOutput:
-        stack, described, tails = self._stack, self._stack.describe(batch), batch.tails()
-        states, conv_inputs = torch.empty(described.rows, *self._states, dtype=torch.float32, device="cpu"), tails
-        if embeddings := batch.embeddings():
-            given = rows_for_c(torch.stack(embeddings).to("cpu", torch.float32), stack.hidden)
-            described.given, described.given_rows = given.data_ptr(), len(given)
-        if stack.tails:
-            shape = len(stack.tails), described.count * stack.tails[0], stack.hidden
-            expect("the convolutions' tails", (*tails.shape, tails.dtype), (*shape, torch.float32))
-            tails, conv_inputs = tails.contiguous(), tails.new_empty(shape[0], shape[1] + described.rows, shape[2])
-            described.tails, described.conv_inputs = tails.data_ptr(), conv_inputs.data_ptr()
-        names = self.backbone.probe_names
-        with stack.probing(described, lambda i, at, x: probe(names(i)[at], x)) if probe else nullcontext():
+        stack = self._stack
+        described = stack.describe(batch)
+        states = torch.empty(described.rows, *self._states_shape, dtype=torch.float32, device="cpu")
+
+        # `described` only has the addresses of the tensors below, so their variables must outlast the call.
+        embedding_rows = batch.embeddings()
+        if embedding_rows:
+            embeddings = rows_for_c(torch.stack(embedding_rows).to("cpu", torch.float32), stack.hidden)
+            described.embeddings = embeddings.data_ptr()
+            described.embedding_count = len(embeddings)
+        tails = batch.tails()
+        conv_inputs = tails
+        if stack.convolutions:
+            tail_rows = described.segment_count * stack.tail_rows
+            wanted = (stack.convolutions, tail_rows, stack.hidden, torch.float32)
+            expect("the convolutions' tails", (*tails.shape, tails.dtype), wanted)
+            tails = tails.contiguous()
+            conv_inputs = tails.new_empty(stack.convolutions, tail_rows + described.rows, stack.hidden)
+            described.conv_tails = tails.data_ptr()
+            described.conv_inputs = conv_inputs.data_ptr()
+
+        with self._probing(described, probe):
             self.kernels.call("forward", self.struct, described, states.data_ptr())
         return ForwardOutput(batch, states, conv_inputs)
+
+    def _probing(self, described: Any, probe: Probe | None) -> AbstractContextManager[None]:
+        if probe is None:
+            return nullcontext()
+        names = self.backbone.probe_names
+        return self._stack.probing(described, lambda layer, place, value: probe(names(layer)[place], value))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(hidden)
 
     def best(self, logits: Tensor, count: int = 1) -> list[Sequence[float]]:
-        (rows, width), size = logits.shape, 1 + 2 * count
-        logits, found = rows_for_c(logits, width), (abi.Real * (rows * size))()
-        self.kernels.call("find_best", logits.data_ptr(), rows, width, count, found)
-        return [found[at : at + size] for at in range(0, len(found), size)]
+        rows, width = logits.shape
+        logits = rows_for_c(logits, width)
+        row_size = 1 + 2 * count
+        results = (abi.Real * (rows * row_size))()
+        self.kernels.call("find_best", logits.data_ptr(), rows, width, count, results)
+        return [results[start : start + row_size] for start in range(0, len(results), row_size)]
 
     def settle_in(self, model: Any) -> None:
         if self.backbone.large:
@@ -137,8 +173,8 @@ class NativeBackend(Backend):
         return self.builder.bytes
 
 
-def identify(model: Any, kernels: Any) -> list[Any]:
-    """What a model's weights are now. Those that still lie in their files need not be read for that."""
+def identify(model: Any, kernels: Kernels) -> list[Any]:
+    """Facts that change whenever a model's weights do. Weights that still lie in their files need not be read."""
     files = MappedFiles()
     return [
         (name, tensor.dtype, tensor.shape, files.identity(tensor) or kernels.checksum(tensor))

@@ -23,13 +23,15 @@ UNITS = (
     "best",
     "checksum",
     "convolution",
+    "encode_bf12",
     "experts",
     "panels",
     "pass",
+    "plan",
     "pool",
     "product",
     "quantize",
-    "squeeze",
+    "trees",
 )
 SOURCES = tuple(str(FOLDER / f"{unit}.c") for unit in UNITS)
 FLAGS = ("-std=c11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fvisibility=hidden")

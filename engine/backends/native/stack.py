@@ -1,10 +1,10 @@
-"""A stack of layers in the engine, and a batch as the engine reads it."""
+"""A stack of layers in the native engine, and a batch as the engine reads it."""
 
 import ctypes
 from array import array
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,27 +13,41 @@ from torch import Tensor
 
 from ...model.batch import ROOT, Batch, Layout
 from ...model.cache import KVPool
-from ...model.description import Convolution, Layer
+from ...model.description import Convolution, Experts, Layer
 from ...model.rotary import Rotary
 from . import abi
+from .angles import AngleCache
 from .builder import Builder, attention_shapes, expect, rotary_kinds
 from .kernels import rows_for_c
 
-ANGLES_STEP = 512
-"""Angles are computed for so many positions at a time, so that their bits never depend on a pass's shape."""
+_INT64_BYTES = 8
 
 
-def _address(values: np.ndarray) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(values.data))  # `values.ctypes` is ten times as slow
+class _DescribedBatch(abi.Batch):
+    """An `abi.Batch` that keeps alive what it points to."""
+
+    kept_alive: Any
 
 
-def _halves(cos: Tensor, sin: Tensor) -> Tensor:
-    """Each [n, turning], whose halves are equal -> [n, 2, turning / 2]."""
-    return torch.stack([cos.chunk(2, dim=1)[0], sin.chunk(2, dim=1)[0]], dim=1).to("cpu", torch.float32)
+class _StoreAddresses(NamedTuple):
+    """Where a stack's stores lie, as long as their pool stays in this generation."""
+
+    generation: int
+    addresses: Any
+
+
+def _array_address(values: np.ndarray) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(values.data))  # `values.ctypes` is ten times as slow.
+
+
+def _hidden_size(layer: Layer) -> int:
+    block = layer.feed_forward
+    down = block.down if isinstance(block, Experts) else block.down.weights[0]
+    return int(down.shape[-2])
 
 
 class NativeStack:
-    """Keys and values are kept in `kv_dtype`, which is fp32 or fp16."""
+    """The layers of a backbone or of a drafter. Keys and values are kept in `kv_dtype`, which is fp32 or fp16."""
 
     def __init__(
         self,
@@ -43,98 +57,92 @@ class NativeStack:
         kv_dtype: torch.dtype = torch.float32,
         feature_layers: Collection[int] = (),
     ) -> None:
-        self.builder, self.rotary, self.kv_dtype = builder, rotary, kv_dtype
-        block: Any = layers[0].feed_forward
-        self.hidden: int = getattr(block.down, "weights", [block.down])[0].shape[-2]
-        self.struct, self.shapes = builder.stack(layers, self.hidden, feature_layers), attention_shapes(layers)
-        self.kinds = rotary_kinds(self.shapes)
-        self.tails = [len(layer.mixer.kernel) - 1 for layer in layers if isinstance(layer.mixer, Convolution)]
-        expect("the sizes of the convolutions", set(self.tails), set(self.tails[:1]))
-        self._stores: WeakKeyDictionary[KVPool, tuple[int, Any]] = WeakKeyDictionary()
-        self._table: tuple[int, Any, list[Tensor]] = (0, None, [])
+        self.builder = builder
+        self.kv_dtype = kv_dtype
+        self.hidden = _hidden_size(layers[0])
+        self.struct = builder.stack(layers, self.hidden, feature_layers)
+        self.shapes = attention_shapes(layers)
+        kernel_sizes = [len(layer.mixer.kernel) for layer in layers if isinstance(layer.mixer, Convolution)]
+        expect("the sizes of the convolutions", set(kernel_sizes), set(kernel_sizes[:1]))
+        self.convolutions = len(kernel_sizes)
+        self.tail_rows = kernel_sizes[0] - 1 if kernel_sizes else 0
+        self._angles = AngleCache(rotary, rotary_kinds(self.shapes))
+        self._stores: WeakKeyDictionary[KVPool, _StoreAddresses] = WeakKeyDictionary()
 
-    def _addresses(self, pool: KVPool) -> Any:
-        """Of the layers' stores, which only move when the cache grows."""
-        capacity, addresses = self._stores.get(pool, (0, None))
-        if capacity != pool.capacity:
-            addresses = (abi.Address * len(self.shapes))()
-            for i, shape in enumerate(self.shapes):
-                store = pool.store(shape.layer, 2 * shape.kv_heads, torch.empty(shape.head_dim, dtype=self.kv_dtype))
-                wanted = (2 * shape.kv_heads, pool.capacity, shape.head_dim), self.kv_dtype, True
-                expect("a store of the cache", (tuple(store.shape), store.dtype, store.is_cpu), wanted)
-                addresses[i] = store.data_ptr()
-            self._stores[pool] = pool.capacity, addresses
+    def _store_addresses(self, pool: KVPool) -> Any:
+        """The array for `abi.Batch.stores`. A pool can shrink and grow back, so only its generation shows a move."""
+        known = self._stores.get(pool)
+        if known is not None and known.generation == pool.capacity:
+            return known.addresses
+        addresses = (abi.Address * len(self.shapes))()
+        for index, shape in enumerate(self.shapes):
+            store = pool.store(shape.layer, 2 * shape.kv_heads, torch.empty(shape.head_dim, dtype=self.kv_dtype))
+            expect("a KV store's shape", tuple(store.shape), (2 * shape.kv_heads, pool.capacity, shape.head_dim))
+            expect("a KV store's dtype", store.dtype, self.kv_dtype)
+            expect("whether a KV store is contiguous and on the CPU", store.is_contiguous() and store.is_cpu, True)
+            addresses[index] = store.data_ptr()
+        self._stores[pool] = _StoreAddresses(pool.capacity, addresses)
         return addresses
 
-    def _angles(self, batch: Batch) -> tuple[int, Any, list[Tensor]]:
-        """How many there are, the structures, and their tables."""
-        known = self._table  # read once: another thread may put a shorter one in its place
-        by_row, (length, _, tables) = self.rotary.limit is not None, known
-        if by_row:
-            layout = batch.layout(torch.device("cpu"))
-            tables = [_halves(*self.rotary.of(layout, kind)) for kind in self.kinds]
-        elif length < batch.dimensions.keys:
-            end = -(-max(batch.dimensions.keys, length * 3 // 2) // ANGLES_STEP) * ANGLES_STEP
-            steps = torch.arange(length, end).split(ANGLES_STEP)
-            more = [[_halves(*self.rotary.angles(step, kind)) for step in steps] for kind in self.kinds]
-            tables = [torch.cat(tables[i : i + 1] + pieces) for i, pieces in enumerate(more)]
-        else:
-            return known
-        structs = (abi.Angles(table.data_ptr(), len(table), table.shape[2], by_row) for table in tables)
-        self._table = found = len(tables[0]), (abi.Angles * len(tables))(*structs), tables
-        return found
-
     def describe(self, batch: Batch) -> Any:
-        """The batch's structure, without its embeddings and convolutions. It keeps what it points to."""
-        numbers: list[int] = []
+        """Make the `abi.Batch`, but for its embeddings and convolutions."""
         tokens: list[int] = []
         parents: list[int] = []
-        kv_slots = []
+        segment_fields: list[int] = []  # These follow the order of `abi.Segment`.
+        all_kv_slots = []
         for segment, start, end in zip(batch.segments, batch.starts, batch.ends, strict=True):
-            kv_slots.append(own := segment.cache.kv_slots)
-            if len(own) < end or own.strides != (8,):
-                raise ValueError("A slot has given back the cells that this batch was lent. Make a new batch.")
-            numbers += end - start, start, segment.canvas, segment.silent, _address(own)
+            kv_slots = segment.cache.kv_slots
+            if len(kv_slots) < end or kv_slots.strides != (_INT64_BYTES,):
+                raise ValueError("A sequence has given back the KV slots that this batch was lent. Make a new batch.")
+            all_kv_slots.append(kv_slots)
+            segment_fields += (end - start, start, segment.canvas, segment.silent, _array_address(kv_slots))
             tokens += segment.tokens
             parents += range(ROOT, end - start - 1) if segment.parents is None else segment.parents
-        rows, table = len(tokens), array("q", tokens + parents + numbers)
+        rows = len(tokens)
         if len(parents) != rows or batch.padded:
             raise ValueError("The native engine needs one parent for each token, and no padding.")
-        at, stores, angles = table.buffer_info()[0], self._addresses(batch.pool), self._angles(batch)
-        found = _Described(at + 16 * rows, at, at + 8 * rows, len(kv_slots), rows)
-        found.stores, found.angles = ctypes.addressof(stores), ctypes.addressof(angles[1])
-        found.capacity, found.half = batch.pool.capacity, self.kv_dtype == torch.float16
-        found.kept = table, kv_slots, stores, angles
-        return found
+
+        # One array for all the numbers is quicker to make than ctypes' arrays and structures.
+        numbers = array("q", tokens + parents + segment_fields)
+        stores = self._store_addresses(batch.pool)
+        angles = self._angles.for_batch(batch)
+        described = _DescribedBatch()
+        described.tokens = numbers.buffer_info()[0]
+        described.parents = described.tokens + rows * _INT64_BYTES
+        described.segments = described.parents + rows * _INT64_BYTES
+        described.segment_count = len(all_kv_slots)
+        described.rows = rows
+        described.stores = ctypes.addressof(stores)
+        described.capacity = batch.pool.capacity
+        described.kv_in_fp16 = self.kv_dtype == torch.float16
+        described.angles = ctypes.addressof(angles.structs)
+        described.kept_alive = (numbers, all_kv_slots, stores, angles)
+        return described
 
     def __call__(self, x: Tensor, layout: Layout) -> tuple[Tensor]:
-        """For a drafter, which has no convolutions: [rows, hidden] -> the last layer's output."""
-        assert layout.batch and not self.tails
-        described, x = self.describe(layout.batch), rows_for_c(x, self.hidden).clone()
+        """Run a drafter's layers, which have no convolutions, on [rows, hidden]."""
+        assert layout.batch and not self.convolutions
+        described = self.describe(layout.batch)
+        x = rows_for_c(x, self.hidden).clone()
         expect("the number of rows", len(x), described.rows)
         self.builder.kernels.call("run_stack", self.struct, described, x.data_ptr())
         return (x,)
 
     @contextmanager
     def probing(self, described: Any, look: Callable[[int, int, Tensor], Tensor]) -> Iterator[None]:
-        """Meanwhile, the pass shows `look` a layer, a place in it and its value, and goes on with the result."""
+        """Within this, a pass calls `look` with a layer, an `abi.ProbePlace` and its value, and uses the result."""
         errors: list[BaseException] = []
 
         @abi.Probe
-        def callback(layer: int, place: int, at: int) -> None:
+        def callback(layer: int, place: int, address: int) -> None:
             try:
-                value = torch.frombuffer(
-                    (ctypes.c_float * (described.rows * self.hidden)).from_address(at), dtype=torch.float32
-                )
+                floats = (ctypes.c_float * (described.rows * self.hidden)).from_address(address)
+                value = torch.frombuffer(floats, dtype=torch.float32)
                 value.copy_(look(layer, place, value.view(-1, self.hidden).clone()).flatten())
-            except BaseException as error:  # it can't pass through C
+            except BaseException as error:  # An exception can't pass through C, so it is raised after the pass.
                 errors.append(error)
 
         described.probe = abi.Address.from_buffer(callback).value
         yield
         if errors:
             raise errors[0]
-
-
-class _Described(abi.Batch):
-    kept: Any

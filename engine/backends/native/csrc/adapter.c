@@ -1,241 +1,151 @@
-/* An adapter's denoising pass, its head, and the loop that steps the head: `engine/model/denoiser.py` in C. */
-#include "pass.h"
+/* An adapter's denoising pass and its head. `engine/model/denoiser.py` computes the same in torch. */
+#include "adapter.h"
+
+#include "embedding.h"
 #include "rows.h"
 
-static const double EPS = 1e-6;
-static const int64_t MATCH_LENGTHS[] = {1, 2, 3, 4, 6, 10, 16};
-enum { MATCHES = sizeof MATCH_LENGTHS / sizeof *MATCH_LENGTHS };
+static const double NORM_EPS = 1e-6;
+static const float IMPOSSIBLE_LOGIT = -1e4f;
 
-int64_t denoise(const Resources *resources, const Adapter *a, const Batch *batch, const float *const *last, float *x) {
-    const int64_t wide = a->token.inputs, hidden = a->body.hidden; /* the backbone's width, and the denoiser's */
-    const int64_t rows = batch->rows, taps = a->context.inputs / wide;
+/* ---- The denoising pass ---- */
+
+/* Norm the backbone's states that the adapter reads, and lay them side by side for each segment. */
+static void gather_features(const Adapter *adapter, const float *const *last_states, int64_t segments, float *to) {
+    const int64_t backbone_hidden = adapter->token.inputs;
+    const int64_t features = adapter->context.inputs / backbone_hidden;
+    for (int64_t segment = 0; segment < segments; segment++) {
+        for (int64_t i = 0; i < features; i++) {
+            const float *state = last_states[segment] + adapter->feature_indices[i] * backbone_hidden;
+            normalise(state, backbone_hidden, NULL, NORM_EPS, to + (segment * features + i) * backbone_hidden);
+        }
+    }
+}
+
+int64_t denoise(const Resources *resources, const Adapter *adapter, const Batch *batch, const float *const *last_states,
+                float *states) {
+    const int64_t backbone_hidden = adapter->token.inputs;
+    const int64_t hidden = adapter->body.hidden;
+    const int64_t rows = batch->rows;
+    const int64_t segments = batch->segment_count;
+    if (check_tokens(&adapter->embedding, batch) != DONE) return BAD_TOKEN;
     Arena arena = {resources, 0};
+    float *contexts = take_floats(&arena, segments * adapter->context.inputs);
+    float *embeddings = take_floats(&arena, rows * backbone_hidden);
+    const int64_t scratch_bytes =
+        max64(product_bytes(&adapter->context, segments), product_bytes(&adapter->token, rows));
+    void *product_scratch = take_bytes(&arena, scratch_bytes);
     Pass pass;
-    float *contexts = TAKE(&arena, float, batch->count * taps * wide), *words = TAKE(&arena, float, rows *wide);
-    void *product = take(&arena, most(product_bytes(&a->context, batch->count), product_bytes(&a->token, rows)));
-    int64_t fault = check_tokens(&a->embedding, batch);
-    if (!fault) fault = plan_pass(&pass, &a->body, batch, rows, &arena);
-    if (fault || exhausted(&arena)) return fault ? fault : arena.used;
+    const int64_t status = plan_pass(&pass, &adapter->body, batch, rows, &arena);
+    if (status != DONE) return status;
 
-    enter(resources);
-    for (int64_t i = 0; i < batch->count * taps; i++)
-        normalise(last[i / taps] + a->taps[i % taps] * wide, wide, NULL, EPS, contexts + i * wide);
-    multiply(&a->context, contexts, batch->count, contexts, product);
-    for (int64_t r = 0; r < rows; r++) embed(&a->embedding, batch->tokens[r], words + r * wide);
-    multiply(&a->token, words, rows, x, product);
+    acquire_pool(resources);
+    /* A segment's context comes from the backbone's states at its last cached token. */
+    gather_features(adapter, last_states, segments, contexts);
+    multiply(&adapter->context, contexts, segments, contexts, product_scratch);
+
+    /* A row's input is the sum of its token, its segment's context and its position on the canvas. */
+    for (int64_t r = 0; r < rows; r++) embed(&adapter->embedding, batch->tokens[r], embeddings + r * backbone_hidden);
+    multiply(&adapter->token, embeddings, rows, states, product_scratch);
     for (int64_t r = 0; r < rows; r++) {
         const Row row = pass.rows[r];
-        const int64_t slot = least(row.key - batch->segments[row.segment].cached, a->slot_count - 1);
-        add_to(x + r * hidden, contexts + row.segment * hidden, hidden);
-        add_to(x + r * hidden, a->slots + slot * hidden, hidden);
+        const int64_t position = min64(row.key - batch->segments[row.segment].cached, adapter->canvas_length - 1);
+        add_row(states + r * hidden, contexts + row.segment * hidden, hidden);
+        add_row(states + r * hidden, adapter->canvas_embeddings + position * hidden, hidden);
     }
-    run_layers(&pass, x, NULL, 0);
-    leave();
+    run_layers(&pass, states, NULL, 0);
+    release_pool();
     return DONE;
 }
 
-typedef struct {
-    int64_t previous, before_previous, copy, match;
-} Cue;
+/* ---- The head ---- */
 
-/* Room for one step of the head. */
-typedef struct {
-    const Adapter *a;
-    Pass pass;
-    const Cue *cues;
-    const float **states; /* for each row */
-    float *x, *named, *extra;
-    void *product;
-} Head;
+enum { CUE_TOKENS = 3 };
 
-static void plan_head(Head *head, const Adapter *a, int64_t rows, Arena *arena) {
-    head->a = a, head->states = TAKE(arena, const float *, rows);
-    head->x = TAKE(arena, float, rows * a->cue.inputs);
-    head->named = TAKE(arena, float, rows * a->readout.outputs), head->extra = TAKE(arena, float, rows * 3);
-    head->product = take(arena, most(product_bytes(&a->cue, rows), product_bytes(&a->readout, rows)) +
-                                    product_bytes(&a->extra, rows));
-    plan_pass(&head->pass, &a->head, NULL, rows, arena);
+/* The outputs of `Adapter.extra`. */
+enum { EXTRA_OUTSIDE_COPY, EXTRA_OTHER, EXTRA_COPY_BONUS, EXTRAS };
+
+void plan_head(Head *head, const Adapter *adapter, int64_t rows, Arena *arena) {
+    head->adapter = adapter;
+    head->states = TAKE(arena, const float *, rows);
+    head->residual = take_floats(arena, rows * adapter->cue.inputs);
+    head->readouts = take_floats(arena, rows * adapter->readout.outputs);
+    head->extras = take_floats(arena, rows * EXTRAS);
+    const int64_t output_bytes = max64(product_bytes(&adapter->readout, rows), product_bytes(&adapter->extra, rows));
+    head->product_scratch = take_bytes(arena, max64(product_bytes(&adapter->cue, rows), output_bytes));
+    /* With no batch there can be no fault, and the caller asks the arena whether it is exhausted. */
+    plan_pass(&head->pass, &adapter->head, NULL, rows, arena);
 }
 
-static void embed_cue(const void *argument, int64_t item, int thread) {
+static void embed_cue_token(const void *argument, int64_t item, int thread) {
     const Head *head = argument;
-    const Cue cue = head->cues[item / 3];
-    const int64_t wide = head->a->token.inputs, tokens[] = {cue.previous, cue.before_previous, cue.copy};
-    float *to = head->x + item * wide;
-    embed(&head->a->embedding, tokens[item % 3], to);
-    normalise(to, wide, NULL, EPS, to);
+    const Cue cue = head->cues[item / CUE_TOKENS];
+    const int64_t tokens[CUE_TOKENS] = {cue.previous, cue.before_previous, cue.copy};
+    const int64_t backbone_hidden = head->adapter->token.inputs;
+    float *embedding = head->residual + item * backbone_hidden;
+    embed(&head->adapter->embedding, tokens[item % CUE_TOKENS], embedding);
+    normalise(embedding, backbone_hidden, NULL, NORM_EPS, embedding);
 }
 
-static void step_head(Head *head, const Cue *cues, int64_t rows) {
-    const Adapter *a = head->a;
-    const int64_t hidden = a->head.hidden;
-    head->cues = cues, head->pass.count = rows;
-    parallel(embed_cue, head, 3 * rows, 1);
-    multiply(&a->cue, head->x, rows, head->x, head->product);
+void step_head(Head *head, const Cue *cues, int64_t rows) {
+    const Adapter *adapter = head->adapter;
+    const int64_t hidden = adapter->head.hidden;
+    head->cues = cues;
+    head->pass.row_count = rows;
+
+    /* A row's input is the sum of its cue's tokens, its denoised state and the length of its match. */
+    parallel_for(embed_cue_token, head, CUE_TOKENS * rows, 1);
+    multiply(&adapter->cue, head->residual, rows, head->residual, head->product_scratch);
     for (int64_t r = 0; r < rows; r++) {
-        add_to(head->x + r * hidden, head->states[r], hidden);
-        add_to(head->x + r * hidden, a->matches + cues[r].match * hidden, hidden);
+        add_row(head->residual + r * hidden, head->states[r], hidden);
+        add_row(head->residual + r * hidden, adapter->matches + cues[r].match * hidden, hidden);
     }
-    run_layers(&head->pass, head->x, NULL, 0);
-    multiply(&a->readout, head->x, rows, head->named, head->product);
-    multiply(&a->extra, head->x, rows, head->extra, head->product);
+    run_layers(&head->pass, head->residual, NULL, 0);
+    multiply(&adapter->readout, head->residual, rows, head->readouts, head->product_scratch);
+    multiply(&adapter->extra, head->residual, rows, head->extras, head->product_scratch);
 }
 
-/* Row r's logits, [vocabulary + 2]: the draft vocabulary, a copy from outside it, and all other tokens. */
-static void read_logits(const Head *head, int64_t r, float *logits) {
-    const Adapter *a = head->a;
-    const int64_t size = a->readout.outputs, copied = head->cues[r].copy;
-    const float *named = head->named + r * size, *extra = head->extra + 3 * r;
-    const int64_t at = copied == MASK ? size + 1 : a->classes[copied];
+void read_logits(const Head *head, int64_t row, float *logits) {
+    const Adapter *adapter = head->adapter;
+    const int64_t size = adapter->readout.outputs;
+    const float *readout = head->readouts + row * size;
+    const float *extra = head->extras + row * EXTRAS;
+
+    /* The draft vocabulary's logits are centred on zero. */
     vec sums = {0};
-    for (int64_t j = 0; j < size; j += LANES) sums += load_some(named + j, size - j);
+    for (int64_t j = 0; j < size; j += LANES) sums += load_partial(readout + j, size - j);
     const float mean = sum_lanes(sums) / size;
-    for (int64_t j = 0; j < size; j++) logits[j] = named[j] - mean + a->bias[j];
-    logits[size] = (copied != MASK && at > size ? extra[0] : -1e4f) + a->bias[size];
-    logits[size + 1] = extra[1] + a->bias[size + 1];
-    if (at < size) logits[at] += extra[2];
+    for (int64_t j = 0; j < size; j++) logits[j] = readout[j] - mean + adapter->bias[j];
+
+    /* The cue's copy gets a bonus if it is in the draft vocabulary, and a class of its own if it is not. */
+    const int64_t copy = head->cues[row].copy;
+    float outside_copy = IMPOSSIBLE_LOGIT;
+    if (copy != MASK) {
+        if (adapter->classes[copy] < size) logits[adapter->classes[copy]] += extra[EXTRA_COPY_BONUS];
+        else outside_copy = extra[EXTRA_OUTSIDE_COPY];
+    }
+    logits[size + CLASS_OUTSIDE_COPY] = outside_copy + adapter->bias[size + CLASS_OUTSIDE_COPY];
+    logits[size + CLASS_OTHER] = extra[EXTRA_OTHER] + adapter->bias[size + CLASS_OTHER];
 }
 
-int64_t adapter_logits(const Resources *resources, const Adapter *a, const float *states, const int64_t *numbers,
+static int is_valid_cue(const Adapter *adapter, Cue cue) {
+    const int64_t tokens[CUE_TOKENS] = {cue.previous, cue.before_previous, cue.copy};
+    for (int i = 0; i < CUE_TOKENS; i++)
+        if (tokens[i] < MASK || tokens[i] >= adapter->embedding.table.outputs) return 0;
+    return cue.match >= 0 && cue.match < MATCH_KINDS;
+}
+
+int64_t adapter_logits(const Resources *resources, const Adapter *adapter, const float *states, const Cue *cues,
                        int64_t rows, float *logits) {
-    for (int64_t i = 0; i < 4 * rows; i++)
-        if (i % 4 == 3 ? numbers[i] < 0 || numbers[i] > 2 * MATCHES + 1
-                       : numbers[i] < MASK || numbers[i] >= a->embedding.table.outputs)
-            return BAD_TOKEN;
+    for (int64_t r = 0; r < rows; r++)
+        if (!is_valid_cue(adapter, cues[r])) return BAD_TOKEN;
     Arena arena = {resources, 0};
     Head head;
-    plan_head(&head, a, rows, &arena);
-    if (exhausted(&arena)) return arena.used;
-    for (int64_t r = 0; r < rows; r++) head.states[r] = states + r * a->head.hidden;
-    enter(resources);
-    step_head(&head, (const Cue *)numbers, rows);
-    leave();
-    for (int64_t r = 0; r < rows; r++) read_logits(&head, r, logits + r * (a->readout.outputs + 2));
-    return DONE;
-}
-
-/* The token that followed the last time that the text ended the same way, by the longest of MATCH_LENGTHS. */
-static Cue next_cue(const int32_t *text, int64_t length) {
-    Cue cue = {text[length - 1], length > 1 ? text[length - 2] : MASK, MASK, 0};
-    for (int64_t end = length - 1; end > 0 && cue.match < MATCHES; end--) {
-        int64_t same = 0;
-        while (same < least(end, MATCH_LENGTHS[MATCHES - 1]) && text[end - 1 - same] == text[length - 1 - same]) same++;
-        while (cue.match < MATCHES && same >= MATCH_LENGTHS[cue.match]) cue.match++, cue.copy = text[end];
-    }
-    return cue;
-}
-
-/* Row r's likeliest tokens, best first, and their confidences. `logits` has room for a multiple of LANES. */
-static void rank(const Head *head, int64_t r, float *logits, float tokens[CANDIDATES], float chances[CANDIDATES]) {
-    const int64_t size = head->a->readout.outputs, padded = round_up(size + 2, LANES);
-    read_logits(head, r, logits);
-    for (int64_t j = size + 2; j < padded; j++) logits[j] = -INFINITY;
-    const float total = exponentiate(logits, padded);
-    for (int i = 0; i < CANDIDATES; i++) tokens[i] = chances[i] = 0;
-    for (int64_t j = 0; j <= size; j++) {
-        if (!(logits[j] > chances[CANDIDATES - 1])) continue;
-        int i = CANDIDATES - 1;
-        for (; i && logits[j] > chances[i - 1]; i--) tokens[i] = tokens[i - 1], chances[i] = chances[i - 1];
-        tokens[i] = j < size ? head->a->vocabulary[j] : most(head->cues[r].copy, 0), chances[i] = logits[j];
-    }
-    for (int i = 0; i < CANDIDATES; i++) chances[i] /= total;
-}
-
-enum { FRONTIER = 3 };              /* nodes of a tree whose children one step finds */
-enum { NO_NODE = -1, COPIED = -2 }; /* a row marked COPIED is for the copy that the row before it offers */
-
-/* The node with the best hope for a child, among those that have none yet. */
-static int64_t most_hopeful(const Tree *tree, double floor) {
-    int64_t best = NO_NODE;
-    for (int64_t i = 0; i < tree->count && tree->count < tree->capacity; i++) {
-        const Guess guess = tree->guesses[i];
-        if (guess.open && guess.chance * guess.promise > floor) best = i, floor = guess.chance * guess.promise;
-    }
-    return best;
-}
-
-/* A step's weights cost more to read than to use, so it takes several nodes, and looks ahead along the first one's
- * likely copy: the further, the longer the match. Each row gets a cue, a state and a node. Returns the rows' end. */
-static int64_t plan_tree(Tree *tree, const Pace *pace, const float *states, Head *head, Cue *cues, int64_t *nodes,
-                         int64_t row) {
-    int32_t *branch = tree->text + tree->length;
-    for (int64_t taken = 0, node; taken < FRONTIER && (node = most_hopeful(tree, pace->floor)) != NO_NODE; taken++) {
-        Guess *guess = tree->guesses + node;
-        guess->open = 0;
-        for (const Guess *up = guess; up->depth; up = tree->guesses + up->parent) branch[up->depth - 1] = up->token;
-        const int64_t first = row;
-        int64_t depth = guess->depth;
-        do {
-            cues[row] = next_cue(tree->text, tree->length + depth), nodes[row] = row == first ? node : COPIED;
-            head->states[row] = states + tree->rows[least(depth, DENOISED - 1)] * head->a->head.hidden;
-            branch[depth++] = cues[row++].copy;
-        } while (!taken && depth < tree->limit && row - first < cues[first].match);
-    }
-    return row;
-}
-
-/* Add the likely children of the nodes of the rows from `first` up to `end`. */
-static void extend_tree(Tree *tree, const Pace *pace, const Head *head, const int64_t *nodes, int64_t first,
-                        int64_t end, float *logits) {
-    for (int64_t r = first, copied = NO_NODE; r < end; r++) {
-        const int64_t node = nodes[r] == COPIED ? copied : nodes[r];
-        copied = NO_NODE;
-        if (node == NO_NODE) continue;
-        Guess *parent = tree->guesses + node;
-        float tokens[CANDIDATES], confidences[CANDIDATES];
-        rank(head, r, logits, tokens, confidences);
-        parent->open = 0;
-        for (int i = 0; i < CANDIDATES && tree->count < tree->capacity; i++) {
-            const double chance = parent->chance * confidences[i];
-            if (!(chance > pace->floor)) break;
-            if (tokens[i] == head->cues[r].copy && copied == NO_NODE) copied = tree->count;
-            const int64_t depth = parent->depth + 1;
-            const double promise = pace->fresh + pace->carried * confidences[i];
-            tree->guesses[tree->count++] = (Guess){tokens[i], node, depth, depth < tree->limit, chance, promise};
-        }
-    }
-}
-
-/* What one more step may gain, in chances beyond those that only pay for their rows. */
-static double hope_of(const Tree *tree, const Pace *pace) {
-    const int64_t node = most_hopeful(tree, pace->floor);
-    if (node == NO_NODE) return 0;
-    double gain = 0, hope = tree->guesses[node].chance;
-    for (int ahead = 0; ahead < 3; ahead++) gain += fmax((hope *= tree->guesses[node].promise) - pace->floor, 0);
-    return gain;
-}
-
-int64_t grow_trees(const Resources *resources, const Adapter *a, const float *states, const Pace *pace, Tree *trees,
-                   int64_t count) {
-    for (const Tree *tree = trees; tree < trees + count; tree++) {
-        if (tree->length < 1 || tree->limit < 1 || tree->capacity < 1) return BAD_SEGMENT;
-        for (int64_t i = 0; i < tree->length; i++)
-            if (tree->text[i] < 0 || tree->text[i] >= a->embedding.table.outputs) return BAD_TOKEN;
-    }
-    const int64_t rows = count * (MATCHES + FRONTIER - 1);
-    Arena arena = {resources, 0};
-    Head head;
-    plan_head(&head, a, rows, &arena);
-    Cue *cues = TAKE(&arena, Cue, rows);
-    int64_t *nodes = TAKE(&arena, int64_t, rows), *starts = TAKE(&arena, int64_t, count + 1);
-    float *logits = TAKE(&arena, float, round_up(a->readout.outputs + 2, LANES));
-    if (exhausted(&arena)) return arena.used;
-
-    for (Tree *tree = trees; tree < trees + count; tree++)
-        tree->guesses[0] = (Guess){MASK, NO_NODE, 0, 1, 1, 1}, tree->count = 1, tree->steps = 0;
-    starts[0] = 0;
-    enter(resources);
-    for (double gain = INFINITY; gain > pace->step_price;) {
-        for (int64_t i = 0; i < count; i++)
-            starts[i + 1] = plan_tree(trees + i, pace, states, &head, cues, nodes, starts[i]);
-        if (!starts[count]) break;
-        step_head(&head, cues, starts[count]);
-        gain = 0;
-        for (int64_t i = 0; i < count; i++) {
-            extend_tree(trees + i, pace, &head, nodes, starts[i], starts[i + 1], logits);
-            trees[i].steps += starts[i + 1] > starts[i], gain += hope_of(trees + i, pace);
-        }
-    }
-    leave();
+    plan_head(&head, adapter, rows, &arena);
+    if (is_exhausted(&arena)) return arena.used;
+    for (int64_t r = 0; r < rows; r++) head.states[r] = states + r * adapter->head.hidden;
+    acquire_pool(resources);
+    step_head(&head, cues, rows);
+    release_pool();
+    for (int64_t r = 0; r < rows; r++) read_logits(&head, r, logits + r * class_count(adapter));
     return DONE;
 }

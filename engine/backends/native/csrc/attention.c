@@ -8,201 +8,292 @@
 #include "rows.h"
 
 enum {
-    SPAN = 4 * LANES, /* dimensions whose sums stay in registers; a head is padded to a multiple */
-    KEYS_AHEAD = 32,
+    SPAN_VECTORS = 4,            /* So many vectors of a head's output are summed in registers at a time. */
+    SPAN = SPAN_VECTORS * LANES, /* A head is padded to a multiple of this many dimensions. */
+    COMMON_HEAD_DIM = 64,        /* The inner loops are also compiled for exactly this padded size. */
+    PREFETCH_KEYS = 32,          /* Keys and values are fetched so far ahead. */
 };
 
-/* One thread's work: a band's queries for one head of keys. */
+/* The number of heads of queries that share one head of keys. */
+INLINE int64_t heads_per_kv_head(const Attention *attention) { return attention->heads / attention->kv_heads; }
+
+/* The start of one head in the layer's store, where the heads of keys come before the heads of values. */
+static uint8_t *stored_head(const Pass *pass, int64_t head) {
+    const Attention *attention = &pass->layer->attention;
+    const int64_t number_bytes = pass->batch->kv_in_fp16 ? 2 : 4;
+    uint8_t *kv_store = pass->batch->stores[attention->store_index];
+    return kv_store + head * pass->batch->capacity * attention->head_dim * number_bytes;
+}
+
+/* ---- Step 1: prepare the queries, and store the keys and values ---- */
+
+/* Rotate each pair of one dimension from `low` and one from `high`. `angles` has the cosines, and then the sines. */
+static void rotate(float *restrict low, float *restrict high, const float *angles, int64_t pairs) {
+    for (int64_t d = 0; d < pairs; d++) {
+        const float cosine = angles[d];
+        const float sine = angles[pairs + d];
+        const float first = low[d];
+        const float second = high[d];
+        low[d] = first * cosine - second * sine;
+        high[d] = second * cosine + first * sine;
+    }
+}
+
+static void store_as_fp16(uint16_t *to, const float *x, int64_t count) {
+    for (int64_t d = 0; d < count; d += LANES) {
+        const hvec halves = to_fp16(clamp(load_partial(x + d, count - d), -LARGEST_FP16, LARGEST_FP16));
+        if (count - d >= LANES) *(hvec *)(to + d) = halves;
+        else memcpy(to + d, &halves, (count - d) * sizeof *to);
+    }
+}
+
+/* A row of `projected` has the heads of queries, then those of keys, and then those of values. */
+static void prepare_row(const void *argument, int64_t index, int thread) {
+    const Pass *pass = argument;
+    const Attention *attention = &pass->layer->attention;
+    const Row row = pass->rows[index];
+    const int64_t dim = attention->head_dim;
+    const int64_t query_and_key_heads = attention->heads + attention->kv_heads;
+    float *heads = pass->projected + index * pass->layer->into.outputs;
+
+    /* Norm the queries and keys, and give them their position. */
+    const Norm norm = attention->head_norm;
+    if (norm.enabled) {
+        for (int64_t head = 0; head < query_and_key_heads; head++)
+            normalise(heads + head * dim, dim, norm.weight + head * dim, norm.eps, heads + head * dim);
+    }
+    if (attention->rotary) {
+        const Angles angles = pass->batch->angles[attention->angles_index];
+        const float *row_angles = angles.table + (angles.by_row ? index : row.position) * 2 * angles.pairs;
+        for (int64_t head = 0; head < query_and_key_heads; head++)
+            rotate(heads + head * dim, heads + head * dim + angles.pairs, row_angles, angles.pairs);
+    }
+
+    /* Write the keys and values to the row's KV slot. */
+    const int64_t kv_slot = pass->batch->segments[row.segment].kv_slots[row.key];
+    for (int64_t head = 0; head < 2 * attention->kv_heads; head++) {
+        const float *x = heads + (attention->heads + head) * dim;
+        if (pass->batch->kv_in_fp16) store_as_fp16((uint16_t *)stored_head(pass, head) + kv_slot * dim, x, dim);
+        else copy_floats((float *)stored_head(pass, head) + kv_slot * dim, x, dim);
+    }
+}
+
+/* ---- Step 2: attend ---- */
+
+/* One thread's work: all the queries of a band that share one head of keys. They are numbered row by row. */
 typedef struct {
     const Pass *pass;
     const Segment *segment;
-    int64_t count, dim, padded; /* queries; a head's dimensions */
-    int64_t begin, end, stride; /* the keys that any of them sees; floats between rows of `scores` */
-    float *queries, *sums;      /* [count][padded] */
-    float *block;               /* [LANES][padded] */
-    float *scores, *spare;      /* [count][stride], and [stride] */
-} Work;
+    int64_t query_count;
+    int64_t dim;
+    int64_t padded_dim;
+    int64_t first_key; /* No query sees a key before this one, which is a multiple of LANES. */
+    int64_t end_key;   /* No query sees this key, or a later one. */
+    int64_t score_stride;
+    float *queries;      /* [query_count][padded_dim] */
+    float *sums;         /* [query_count][padded_dim]: the weighted sums of the values. */
+    float *block;        /* [LANES][padded_dim]: the keys or values that are being read. */
+    float *spare_scores; /* [score_stride] */
+    float *scores;       /* [query_count][score_stride]: first the scores, and then the weights. */
+} BandWork;
 
-INLINE int64_t group_of(const Attention *a) { return a->heads / a->kv_heads; }
-
-int64_t attention_bytes(const Attention *a, int64_t keys) {
-    if (!a->heads) return 0;
-    const int64_t queries = BAND_ROWS * group_of(a), padded = round_up(a->dim, SPAN);
-    return round_up(((2 * queries + LANES) * padded + (queries + 1) * round_up(keys, LANES)) * sizeof(float), LINE);
+int64_t attention_bytes(const Attention *attention, int64_t keys) {
+    const int64_t queries = MAX_BAND_ROWS * heads_per_kv_head(attention);
+    const int64_t head_floats = (2 * queries + LANES) * round_up(attention->head_dim, SPAN);
+    const int64_t score_floats = (queries + 1) * round_up(keys, LANES);
+    return round_up((head_floats + score_floats) * sizeof(float), CACHE_LINE);
 }
 
-static uint8_t *head_in_store(const Pass *pass, int64_t head) {
-    const Attention *a = &pass->layer->attention;
-    return (uint8_t *)pass->batch->stores[a->store] +
-           head * pass->batch->capacity * a->dim * (pass->batch->half ? 2 : 4);
+/* The first position that lies within a row's window. */
+INLINE int64_t oldest_visible(const Attention *attention, const Row *row) {
+    return attention->window ? max64(row->position - attention->window + 1, 0) : 0;
 }
 
-static void rotate(float *restrict low, float *restrict high, const float *angles, int64_t pairs) {
-    for (int64_t d = 0; d < pairs; d++) {
-        const float a = low[d], b = high[d], cosine = angles[d], sine = angles[pairs + d];
-        low[d] = a * cosine - b * sine, high[d] = b * cosine + a * sine;
+/* Find the keys that a band sees, and divide the thread's scratch memory. */
+INLINE BandWork plan_band(const Pass *pass, Band band, int thread) {
+    const Attention *attention = &pass->layer->attention;
+    const Row *rows = pass->rows + band.first_row;
+    BandWork work = {
+        .pass = pass,
+        .segment = pass->batch->segments + rows->segment,
+        .query_count = band.rows * heads_per_kv_head(attention),
+        .dim = attention->head_dim,
+        .padded_dim = round_up(attention->head_dim, SPAN),
+        .first_key = INT64_MAX,
+    };
+    for (const Row *row = rows; row < rows + band.rows; row++) {
+        work.first_key = min64(work.first_key, oldest_visible(attention, row) / LANES * LANES);
+        work.end_key = max64(work.end_key, max64(row->visible_prefix, row->key + 1));
     }
+    work.score_stride = round_up(work.end_key, LANES);
+    work.queries = (float *)(pass->thread_scratch + thread * pass->thread_scratch_bytes);
+    work.sums = work.queries + work.query_count * work.padded_dim;
+    work.block = work.sums + work.query_count * work.padded_dim;
+    work.spare_scores = work.block + LANES * work.padded_dim;
+    work.scores = work.spare_scores + work.score_stride;
+    /* The sums start at zero, and so does the padding of the queries and of the block. */
+    memset(work.queries, 0, (work.spare_scores - work.queries) * sizeof(float));
+    return work;
 }
 
-static void keep_halves(uint16_t *to, const float *x, int64_t dim) {
-    for (int64_t d = 0; d < dim; d += LANES) {
-        const hvec halves = to_half(clamp(load_some(x + d, dim - d), -65504, 65504));
-        if (dim - d >= LANES) *(hvec *)(to + d) = halves;
-        else memcpy(to + d, &halves, (dim - d) * sizeof *to);
-    }
-}
-
-/* Norm and rotate a row's queries and keys, and store its keys and values in its cell. */
-static void place(const void *argument, int64_t index, int thread) {
-    const Pass *pass = argument;
-    const Attention *a = &pass->layer->attention;
-    const Row row = pass->rows[index];
-    const Angles *angles = a->rotary ? pass->batch->angles + a->angles : NULL;
-    const float *turn = a->rotary ? angles->table + (angles->by_row ? index : row.position) * 2 * angles->pairs : NULL;
-    const int64_t dim = a->dim, at = pass->batch->segments[row.segment].cells[row.key] * dim;
-    for (int64_t head = 0; head < a->heads + 2 * a->kv_heads; head++) {
-        float *x = pass->wide + index * pass->layer->into.outputs + head * dim;
-        if (head < a->heads + a->kv_heads) {
-            if (a->norm.weight) normalise(x, dim, a->norm.weight + head * dim, a->norm.eps, x);
-            if (a->rotary) rotate(x, x + angles->pairs, turn, angles->pairs);
-        }
-        if (head < a->heads) continue;
-        if (pass->batch->half) keep_halves((uint16_t *)head_in_store(pass, head - a->heads) + at, x, dim);
-        else copy((float *)head_in_store(pass, head - a->heads) + at, x, dim);
-    }
-}
-
-/* LANES keys or values from number `first` on -> `block`, in fp32. Beyond the end, the last one repeats. */
-INLINE void gather_as(int half, const Work *w, const uint8_t *head, int64_t first) {
-    const int64_t *cells = w->segment->cells, dim = w->dim, size = dim * (half ? 2 : 4), last = w->end - 1;
+INLINE void gather_block_as(int fp16, const BandWork *work, const uint8_t *head, int64_t first_key) {
+    const int64_t *kv_slots = work->segment->kv_slots;
+    const int64_t dim = work->dim;
+    const int64_t slot_bytes = dim * (fp16 ? 2 : 4);
+    const int64_t last_key = work->end_key - 1;
     for (int64_t j = 0; j < LANES; j++) {
-        const uint8_t *from = head + cells[least(first + j, last)] * size;
-        const uint8_t *ahead = head + cells[least(first + j + KEYS_AHEAD, last)] * size;
-        float *to = w->block + j * w->padded;
-        for (int64_t at = 0; at < size; at += LINE) __builtin_prefetch(ahead + at, 0, 2);
+        const uint8_t *from = head + kv_slots[min64(first_key + j, last_key)] * slot_bytes;
+        const uint8_t *ahead = head + kv_slots[min64(first_key + j + PREFETCH_KEYS, last_key)] * slot_bytes;
+        float *to = work->block + j * work->padded_dim;
+        for (int64_t offset = 0; offset < slot_bytes; offset += CACHE_LINE) __builtin_prefetch(ahead + offset, 0, 2);
         int64_t d = 0;
         for (; d + LANES <= dim; d += LANES)
-            store(to + d, half ? from_half(*(const hvec *)(from + 2 * d)) : load(from + 4 * d));
+            store(to + d, fp16 ? from_fp16(*(const hvec *)(from + 2 * d)) : load(from + 4 * d));
         for (; d < dim; d++)
-            to[d] = half ? from_half((hvec){((const uint16_t *)from)[d]})[0] : ((const float *)from)[d];
+            to[d] = fp16 ? from_fp16((hvec){((const uint16_t *)from)[d]})[0] : ((const float *)from)[d];
     }
 }
 
-static void gather(const Work *w, const uint8_t *head, int64_t first) {
-    w->pass->batch->half ? gather_as(1, w, head, first) : gather_as(0, w, head, first);
+/* Copy LANES keys or values from their KV slots into `block`, as fp32. Beyond the end, the last one repeats. */
+static void gather_block(const BandWork *work, const uint8_t *head, int64_t first_key) {
+    if (work->pass->batch->kv_in_fp16) gather_block_as(1, work, head, first_key);
+    else gather_block_as(0, work, head, first_key);
 }
 
-/* These two get `padded` as a constant for the usual sizes. */
-INLINE void score_block(const Work *w, int64_t first, int64_t padded) {
-    for (int64_t q = 0; q < w->count; q++) {
+/* Take the dot product of each query with each key in the block. */
+INLINE void score_block(const BandWork *work, int64_t first_key, int64_t padded_dim) {
+    for (int64_t q = 0; q < work->query_count; q++) {
         vec dots[LANES];
         UNROLLED (int j = 0; j < LANES; j++) dots[j] = splat(0);
-        for (int64_t d = 0; d < padded; d += LANES) {
-            const vec query = load(w->queries + q * padded + d);
-            UNROLLED (int j = 0; j < LANES; j++) dots[j] = fused(query, load(w->block + j * padded + d), dots[j]);
+        for (int64_t d = 0; d < padded_dim; d += LANES) {
+            const vec query = load(work->queries + q * padded_dim + d);
+            UNROLLED (int j = 0; j < LANES; j++)
+                dots[j] = multiply_add(query, load(work->block + j * padded_dim + d), dots[j]);
         }
-        store(w->scores + q * w->stride + first, sum_each(dots));
+        store(work->scores + q * work->score_stride + first_key, sum_each(dots));
     }
 }
 
-INLINE void mix_block(const Work *w, int64_t first, int64_t padded) {
-    for (int64_t q = 0; q < w->count; q++)
-        for (int64_t d = 0; d < padded; d += SPAN) {
-            const float *weights = w->scores + q * w->stride + first, *values = w->block + d;
-            vec *kept = (vec *)(w->sums + q * padded + d), sums[SPAN / LANES];
-            UNROLLED (int v = 0; v < SPAN / LANES; v++) sums[v] = kept[v];
+/* Add the values in the block to each query's sums, by that query's weights. */
+INLINE void mix_block(const BandWork *work, int64_t first_key, int64_t padded_dim) {
+    for (int64_t q = 0; q < work->query_count; q++) {
+        for (int64_t d = 0; d < padded_dim; d += SPAN) {
+            const float *weights = work->scores + q * work->score_stride + first_key;
+            const float *values = work->block + d;
+            vec *stored_sums = (vec *)(work->sums + q * padded_dim + d);
+            vec sums[SPAN_VECTORS];
+            UNROLLED (int v = 0; v < SPAN_VECTORS; v++) sums[v] = stored_sums[v];
             UNROLLED (int j = 0; j < LANES; j++)
-                UNROLLED (int v = 0; v < SPAN / LANES; v++)
-                    sums[v] = fused(splat(weights[j]), load(values + j * padded + v * LANES), sums[v]);
-            UNROLLED (int v = 0; v < SPAN / LANES; v++) kept[v] = sums[v];
+                UNROLLED (int v = 0; v < SPAN_VECTORS; v++)
+                    sums[v] = multiply_add(splat(weights[j]), load(values + j * padded_dim + v * LANES), sums[v]);
+            UNROLLED (int v = 0; v < SPAN_VECTORS; v++) stored_sums[v] = sums[v];
         }
-}
-
-INLINE int64_t oldest_seen(const Attention *a, const Row *row) {
-    return a->window ? most(row->position - a->window + 1, 0) : 0;
+    }
 }
 
 INLINE void fill(float *x, int64_t begin, int64_t end, float value) {
     for (int64_t j = begin; j < end; j++) x[j] = value;
 }
 
-/* A query's scores -> its weights, in place. Returns their sum. A branch's ancestors move to their positions, and back.
- */
-static float weigh(const Work *w, const Row *row, float *scores) {
-    const Row *rows = w->pass->rows;
-    const int64_t end = round_up(w->end, LANES), fork = row->sees, branches = fork <= row->key;
-    if (branches) {
-        copy(w->spare + fork, scores + fork, end - fork);
-        for (const Row *it = row; it && it->key >= fork; it = it->parent == ROOT ? NULL : rows + it->parent)
-            scores[it->position] = w->spare[it->key];
+INLINE const Row *parent_of(const Pass *pass, const Row *row) {
+    return row->parent == ROOT ? NULL : pass->rows + row->parent;
+}
+
+/* Turn a query's scores into its weights, in place, and return their sum.
+ *
+ * On a side branch, the ancestors' keys lie scattered behind the fork. Their scores move to their positions for the
+ * softmax, so that it adds them in the order that it would in a chain, and then their weights move back. */
+static float weigh_scores(const BandWork *work, const Row *row, float *scores) {
+    const Pass *pass = work->pass;
+    const int64_t end = work->score_stride;
+    const int64_t fork = row->visible_prefix;
+    const int on_side_branch = fork <= row->key;
+    if (on_side_branch) {
+        copy_floats(work->spare_scores + fork, scores + fork, end - fork);
+        for (const Row *ancestor = row; ancestor && ancestor->key >= fork; ancestor = parent_of(pass, ancestor))
+            scores[ancestor->position] = work->spare_scores[ancestor->key];
     }
-    fill(scores, w->begin, oldest_seen(&w->pass->layer->attention, row), -INFINITY);
-    fill(scores, branches ? row->position + 1 : fork, end, -INFINITY);
-    const float total = exponentiate(scores + w->begin, end - w->begin);
-    if (branches) {
-        copy(w->spare + fork, scores + fork, end - fork);
+
+    /* Hide what lies before the window, and what comes after the row. */
+    fill(scores, work->first_key, oldest_visible(&pass->layer->attention, row), -INFINITY);
+    fill(scores, on_side_branch ? row->position + 1 : fork, end, -INFINITY);
+    const float total = exponentiate(scores + work->first_key, end - work->first_key);
+
+    if (on_side_branch) {
+        copy_floats(work->spare_scores + fork, scores + fork, end - fork);
         fill(scores, fork, end, 0);
-        for (const Row *it = row; it && it->key >= fork; it = it->parent == ROOT ? NULL : rows + it->parent)
-            scores[it->key] = it->position < w->begin ? 0 : w->spare[it->position];
+        for (const Row *ancestor = row; ancestor && ancestor->key >= fork; ancestor = parent_of(pass, ancestor))
+            scores[ancestor->key] = ancestor->position < work->first_key ? 0 : work->spare_scores[ancestor->position];
     }
     return total;
 }
 
 static void attend_band(const void *argument, int64_t item, int thread) {
     const Pass *pass = argument;
-    const Attention *a = &pass->layer->attention;
+    const Attention *attention = &pass->layer->attention;
     const Band band = pass->bands[item % pass->band_count];
-    const Row *rows = pass->rows + band.first;
-    const int64_t head = item / pass->band_count, group = group_of(a), dim = a->dim, padded = round_up(dim, SPAN);
-    Work w = {pass, pass->batch->segments + rows->segment, band.rows * group, dim, padded, .begin = INT64_MAX};
-    for (const Row *row = rows; row < rows + band.rows; row++) {
-        w.begin = least(w.begin, oldest_seen(a, row) / LANES * LANES);
-        w.end = most(w.end, most(row->sees, row->key + 1));
-    }
-    w.stride = round_up(w.end, LANES);
-    w.queries = (float *)(pass->private + thread * pass->private_bytes), w.sums = w.queries + w.count * padded;
-    w.block = w.sums + w.count * padded, w.spare = w.block + LANES * padded, w.scores = w.spare + w.stride;
-    memset(w.queries, 0, (2 * w.count + LANES) * padded * sizeof(float));
+    const int64_t kv_head = item / pass->band_count;
+    const int64_t sharing = heads_per_kv_head(attention);
+    const BandWork work = plan_band(pass, band, thread);
+    const int64_t dim = work.dim;
+    const int64_t padded_dim = work.padded_dim;
 
+    /* Collect the queries, scaled. */
     const float scale = 1 / sqrtf(dim);
-    for (int64_t q = 0; q < w.count; q++) {
-        const float *x = pass->wide + (band.first + q / group) * pass->layer->into.outputs;
-        for (int64_t d = 0; d < dim; d++) w.queries[q * padded + d] = x[(head * group + q % group) * dim + d] * scale;
+    for (int64_t q = 0; q < work.query_count; q++) {
+        const int64_t row = band.first_row + q / sharing;
+        const int64_t head = kv_head * sharing + q % sharing;
+        const float *query = pass->projected + row * pass->layer->into.outputs + head * dim;
+        for (int64_t d = 0; d < dim; d++) work.queries[q * padded_dim + d] = query[d] * scale;
     }
-    for (int64_t first = w.begin; first < w.end; first += LANES) {
-        gather(&w, head_in_store(pass, head), first);
-        padded == 64 ? score_block(&w, first, 64) : score_block(&w, first, padded);
+
+    /* Score them against the keys, a block at a time. */
+    for (int64_t key = work.first_key; key < work.end_key; key += LANES) {
+        gather_block(&work, stored_head(pass, kv_head), key);
+        if (padded_dim == COMMON_HEAD_DIM) score_block(&work, key, COMMON_HEAD_DIM);
+        else score_block(&work, key, padded_dim);
     }
-    float *totals = w.queries; /* which have served */
-    for (int64_t q = 0; q < w.count; q++) totals[q] = weigh(&w, rows + q / group, w.scores + q * w.stride);
-    for (int64_t first = w.begin; first < w.end; first += LANES) {
-        gather(&w, head_in_store(pass, a->kv_heads + head), first);
-        padded == 64 ? mix_block(&w, first, 64) : mix_block(&w, first, padded);
+
+    /* Turn the scores into weights. The queries are no longer needed, so their memory takes the weights' totals. */
+    float *totals = work.queries;
+    for (int64_t q = 0; q < work.query_count; q++)
+        totals[q] = weigh_scores(&work, pass->rows + band.first_row + q / sharing, work.scores + q * work.score_stride);
+
+    /* Add up the values by those weights. */
+    for (int64_t key = work.first_key; key < work.end_key; key += LANES) {
+        gather_block(&work, stored_head(pass, attention->kv_heads + kv_head), key);
+        if (padded_dim == COMMON_HEAD_DIM) mix_block(&work, key, COMMON_HEAD_DIM);
+        else mix_block(&work, key, padded_dim);
     }
-    for (int64_t q = 0; q < w.count; q++) {
-        float *to = pass->mixed + ((band.first + q / group) * a->heads + head * group + q % group) * dim;
-        const float share = 1 / totals[q];
-        for (int64_t d = 0; d < dim; d++) to[d] = w.sums[q * padded + d] * share;
+
+    /* Divide by the totals, which completes the softmax. */
+    for (int64_t q = 0; q < work.query_count; q++) {
+        const int64_t row = band.first_row + q / sharing;
+        const int64_t head = kv_head * sharing + q % sharing;
+        float *output = pass->mixed + (row * attention->heads + head) * dim;
+        const float inverse_total = 1 / totals[q];
+        for (int64_t d = 0; d < dim; d++) output[d] = work.sums[q * padded_dim + d] * inverse_total;
     }
 }
 
-/* Each head's output is scaled by a sigmoid. */
-static void apply_gates(const void *argument, int64_t row, int thread) {
+/* ---- Step 3: gate the heads, if the layer does so ---- */
+
+static void gate_heads(const void *argument, int64_t row, int thread) {
     const Pass *pass = argument;
-    const Attention *a = &pass->layer->attention;
-    for (int64_t head = row * a->heads; head < (row + 1) * a->heads; head++) {
-        const float gate = sigmoid(splat(pass->wide[head]))[0];
-        for (int64_t d = 0; d < a->dim; d++) pass->mixed[head * a->dim + d] *= gate;
+    const Attention *attention = &pass->layer->attention;
+    for (int64_t head = row * attention->heads; head < (row + 1) * attention->heads; head++) {
+        const float gate = sigmoid(splat(pass->projected[head]))[0];
+        for (int64_t d = 0; d < attention->head_dim; d++) pass->mixed[head * attention->head_dim + d] *= gate;
     }
 }
 
 void attend(Pass *pass) {
     const Layer *layer = pass->layer;
-    multiply(&layer->into, pass->x, pass->count, pass->wide, pass->product);
-    parallel(place, pass, pass->count, ROW_GRAIN);
-    parallel(attend_band, pass, layer->attention.kv_heads * pass->band_count, 1);
-    if (layer->gate.count) {
-        multiply(&layer->gate, pass->x, pass->count, pass->wide, pass->product);
-        parallel(apply_gates, pass, pass->count, ROW_GRAIN);
+    multiply(&layer->into, pass->residual, pass->row_count, pass->projected, pass->product_scratch);
+    parallel_for(prepare_row, pass, pass->row_count, ROW_GRAIN);
+    parallel_for(attend_band, pass, layer->attention.kv_heads * pass->band_count, 1);
+    if (layer->attention.gated) {
+        multiply(&layer->gate, pass->residual, pass->row_count, pass->projected, pass->product_scratch);
+        parallel_for(gate_heads, pass, pass->row_count, ROW_GRAIN);
     }
 }

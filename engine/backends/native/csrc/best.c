@@ -1,36 +1,54 @@
-/* The largest few of each row of logits, in one sweep. */
+/* Finding the largest few in each row of logits, in one sweep. */
 #include <math.h>
 
 #include "pool.h"
 
-enum { STRIDE = 4 * LANES }; /* values that are ruled out together */
+/* So many logits are ruled out together, if their largest is too small. */
+enum { STRETCH = 4 * LANES };
 
+/* The arguments of `find_best`. */
 typedef struct {
     const float *logits;
-    int64_t width, count;
+    int64_t width;
+    int64_t count;
     double *best;
 } Search;
 
+/* Put a logit into its place in a sorted list of `count`, whose last it beats. */
+INLINE void insert_sorted(double *indices, double *values, int64_t count, int64_t index, float logit) {
+    int64_t rank = count - 1;
+    for (; rank > 0 && logit > values[rank - 1]; rank--) {
+        indices[rank] = indices[rank - 1];
+        values[rank] = values[rank - 1];
+    }
+    indices[rank] = index;
+    values[rank] = logit;
+}
+
 static void search_row(const void *argument, int64_t row, int thread) {
-    const Search *job = argument;
-    const int64_t width = job->width, count = job->count;
-    const float *y = job->logits + row * width;
-    double *sum = job->best + row * (1 + 2 * count), *places = sum + 1, *values = places + count;
-    for (int64_t i = 0; i < count; i++) places[i] = 0, values[i] = -INFINITY;
+    const Search *search = argument;
+    const int64_t width = search->width;
+    const int64_t count = search->count;
+    const float *logits = search->logits + row * width;
+    double *sum = search->best + row * (1 + 2 * count);
+    double *indices = sum + 1;
+    double *values = indices + count;
+    for (int64_t i = 0; i < count; i++) {
+        indices[i] = 0;
+        values[i] = -INFINITY;
+    }
     vec sums = {0};
-    for (int64_t first = 0; first < width; first += STRIDE) {
-        vec tops = splat(-INFINITY); /* zeros beyond the row's end can only cause a needless look */
-        UNROLLED (int64_t j = 0; j < STRIDE; j += LANES) {
-            const vec some = load_some(y + least(first + j, width), width - first - j);
-            tops = larger(some, tops), sums += some;
+    for (int64_t first = 0; first < width; first += STRETCH) {
+        /* Zeros from beyond the row's end can only cause a needless closer look. */
+        vec maxima = splat(-INFINITY);
+        UNROLLED (int64_t j = 0; j < STRETCH; j += LANES) {
+            const vec some_logits = load_partial(logits + min64(first + j, width), width - first - j);
+            maxima = vec_max(some_logits, maxima);
+            sums += some_logits;
         }
-        if (largest_lane(tops) <= values[count - 1]) continue;
-        for (int64_t j = first; j < least(first + STRIDE, width); j++) {
-            if (!(y[j] > values[count - 1])) continue;
-            int64_t i = count - 1;
-            for (; i && y[j] > values[i - 1]; i--) places[i] = places[i - 1], values[i] = values[i - 1];
-            places[i] = j, values[i] = y[j];
-        }
+        if (largest_lane(maxima) <= values[count - 1]) continue;
+        for (int64_t j = first; j < min64(first + STRETCH, width); j++)
+            if (logits[j] > values[count - 1]) insert_sorted(indices, values, count, j, logits[j]);
     }
     *sum = sum_lanes(sums);
 }
@@ -38,8 +56,9 @@ static void search_row(const void *argument, int64_t row, int thread) {
 int64_t find_best(const Resources *resources, const float *logits, int64_t rows, int64_t width, int64_t count,
                   double *best) {
     if (count < 1) return DONE;
-    enter(resources);
-    parallel(search_row, &(Search){logits, width, count, best}, rows, 1);
-    leave();
+    const Search search = {logits, width, count, best};
+    acquire_pool(resources);
+    parallel_for(search_row, &search, rows, 1);
+    release_pool();
     return DONE;
 }

@@ -1,48 +1,71 @@
-/* LFM's gated short convolution, over a forest: a row reads its ancestors, and then its segment's tail. */
+/* LFM's gated short convolution, over a forest. A row reads its ancestors, and before those its segment's tail. */
 #include "pass.h"
 #include "rows.h"
 
+/* A row of `projected` has these three parts, each of `hidden` floats. */
+enum { INPUT_GATE, OUTPUT_GATE, VALUE, PARTS };
+
 typedef struct {
     const Pass *pass;
-    int64_t tail; /* rows before each segment */
-    float *tails; /* [segments][tail][hidden] */
-    float *own;   /* [rows][hidden] */
-} Inputs;
+    int64_t tail_rows; /* The number of inputs that come before each segment. */
+    float *tails;      /* [segments][tail_rows][hidden] */
+    float *inputs;     /* [rows][hidden] */
+} ConvolutionJob;
 
-/* A row of `wide` is a gate before the convolution, one after it, and the value. */
-static void gate_row(const void *argument, int64_t row, int thread) {
-    const Inputs *inputs = argument;
-    const int64_t hidden = inputs->pass->hidden;
-    const float *restrict wide = inputs->pass->wide + row * 3 * hidden;
-    float *restrict to = inputs->own + row * hidden;
-    for (int64_t k = 0; k < hidden; k++) to[k] = wide[k] * wide[2 * hidden + k];
+INLINE const float *part_of_row(const Pass *pass, int64_t row, int part) {
+    return pass->projected + (row * PARTS + part) * pass->hidden;
 }
 
-static void mix_row(const void *argument, int64_t row, int thread) {
-    const Inputs *inputs = argument;
-    const Pass *pass = inputs->pass;
-    const Convolution *c = &pass->layer->convolution;
+/* A row's input to the convolution is its value times its input gate. */
+static void gate_input(const void *argument, int64_t row, int thread) {
+    const ConvolutionJob *job = argument;
+    const int64_t hidden = job->pass->hidden;
+    const float *restrict gate = part_of_row(job->pass, row, INPUT_GATE);
+    const float *restrict value = part_of_row(job->pass, row, VALUE);
+    float *restrict input = job->inputs + row * hidden;
+    for (int64_t k = 0; k < hidden; k++) input[k] = gate[k] * value[k];
+}
+
+static void convolve_row(const void *argument, int64_t row, int thread) {
+    const ConvolutionJob *job = argument;
+    const Pass *pass = job->pass;
+    const Convolution *convolution = &pass->layer->convolution;
     const int64_t hidden = pass->hidden;
-    const float *restrict after = pass->wide + (row * 3 + 1) * hidden;
-    float *restrict to = pass->mixed + row * hidden;
-    for (int64_t k = 0; k < hidden; k++) to[k] = c->bias ? c->bias[k] : 0;
-    int64_t ancestor = row, in_tails = (pass->rows[row].segment + 1) * inputs->tail;
-    for (int64_t tap = c->size - 1; tap >= 0; tap--) {
-        const float *x = ancestor == ROOT ? inputs->tails + --in_tails * hidden : inputs->own + ancestor * hidden;
-        for (int64_t k = 0; k < hidden; k++) to[k] += x[k] * c->kernel[tap * hidden + k];
-        if (ancestor != ROOT) ancestor = pass->rows[ancestor].parent;
+    float *restrict output = pass->mixed + row * hidden;
+    for (int64_t k = 0; k < hidden; k++) output[k] = convolution->bias ? convolution->bias[k] : 0;
+
+    /* The kernel's last row is for this token. Walk back through its ancestors, and then through the tail. */
+    int64_t ancestor = row;
+    int64_t tail_row = (pass->rows[row].segment + 1) * job->tail_rows;
+    for (int64_t kernel_row = convolution->size - 1; kernel_row >= 0; kernel_row--) {
+        const float *input;
+        if (ancestor == ROOT) {
+            tail_row--;
+            input = job->tails + tail_row * hidden;
+        } else {
+            input = job->inputs + ancestor * hidden;
+            ancestor = pass->rows[ancestor].parent;
+        }
+        for (int64_t k = 0; k < hidden; k++) output[k] += input[k] * convolution->kernel[kernel_row * hidden + k];
     }
-    for (int64_t k = 0; k < hidden; k++) to[k] *= after[k];
+
+    const float *restrict gate = part_of_row(pass, row, OUTPUT_GATE);
+    for (int64_t k = 0; k < hidden; k++) output[k] *= gate[k];
 }
 
 void convolve(Pass *pass) {
     const Batch *batch = pass->batch;
-    const int64_t tail = pass->layer->convolution.size - 1, before = batch->count * tail * pass->hidden;
-    float *tails = batch->conv_inputs + pass->convolutions * (before + pass->count * pass->hidden);
-    const Inputs inputs = {pass, tail, tails, tails + before};
-    if (tail) copy(tails, batch->tails + pass->convolutions * before, before);
-    pass->convolutions++;
-    multiply(&pass->layer->into, pass->x, pass->count, pass->wide, pass->product);
-    parallel(gate_row, &inputs, pass->count, ROW_GRAIN);
-    parallel(mix_row, &inputs, pass->count, ROW_GRAIN);
+    const int64_t tail_rows = pass->layer->convolution.size - 1;
+    const int64_t tail_floats = batch->segment_count * tail_rows * pass->hidden;
+
+    /* This layer's part of `conv_inputs` gets the tails and then the new inputs, from which the caller cuts new tails.
+     */
+    float *tails = batch->conv_inputs + pass->convolutions_done * (tail_floats + pass->row_count * pass->hidden);
+    if (tail_rows) copy_floats(tails, batch->conv_tails + pass->convolutions_done * tail_floats, tail_floats);
+    pass->convolutions_done++;
+
+    const ConvolutionJob job = {.pass = pass, .tail_rows = tail_rows, .tails = tails, .inputs = tails + tail_floats};
+    multiply(&pass->layer->into, pass->residual, pass->row_count, pass->projected, pass->product_scratch);
+    parallel_for(gate_input, &job, pass->row_count, ROW_GRAIN);
+    parallel_for(convolve_row, &job, pass->row_count, ROW_GRAIN);
 }

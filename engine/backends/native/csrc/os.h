@@ -1,4 +1,4 @@
-/* The little that the pool needs of an operating system. */
+/* What the pool needs of an operating system: locks, signals and threads, for Windows and for POSIX. */
 #pragma once
 
 #include <stdint.h>
@@ -13,10 +13,10 @@ typedef CONDITION_VARIABLE Signal;
 #define NEW_SIGNAL CONDITION_VARIABLE_INIT
 #define THREAD_MAIN(name, argument) static DWORD WINAPI name(void *argument)
 
-static inline void lock(Lock *it) { AcquireSRWLockExclusive(it); }
-static inline void unlock(Lock *it) { ReleaseSRWLockExclusive(it); }
-static inline void wait_for(Signal *it, Lock *held) { SleepConditionVariableSRW(it, held, INFINITE, 0); }
-static inline void wake_all(Signal *it) { WakeAllConditionVariable(it); }
+static inline void lock(Lock *mutex) { AcquireSRWLockExclusive(mutex); }
+static inline void unlock(Lock *mutex) { ReleaseSRWLockExclusive(mutex); }
+static inline void wait_for(Signal *signal, Lock *mutex) { SleepConditionVariableSRW(signal, mutex, INFINITE, 0); }
+static inline void wake_all(Signal *signal) { WakeAllConditionVariable(signal); }
 static inline void yield_core(void) { SwitchToThread(); }
 static inline void after_fork(void (*reset)(void)) { (void)reset; }
 
@@ -34,10 +34,10 @@ typedef pthread_cond_t Signal;
 #define NEW_SIGNAL PTHREAD_COND_INITIALIZER
 #define THREAD_MAIN(name, argument) static void *name(void *argument)
 
-static inline void lock(Lock *it) { pthread_mutex_lock(it); }
-static inline void unlock(Lock *it) { pthread_mutex_unlock(it); }
-static inline void wait_for(Signal *it, Lock *held) { pthread_cond_wait(it, held); }
-static inline void wake_all(Signal *it) { pthread_cond_broadcast(it); }
+static inline void lock(Lock *mutex) { pthread_mutex_lock(mutex); }
+static inline void unlock(Lock *mutex) { pthread_mutex_unlock(mutex); }
+static inline void wait_for(Signal *signal, Lock *mutex) { pthread_cond_wait(signal, mutex); }
+static inline void wake_all(Signal *signal) { pthread_cond_broadcast(signal); }
 static inline void yield_core(void) { sched_yield(); }
 static inline void after_fork(void (*reset)(void)) { pthread_atfork(NULL, NULL, reset); }
 

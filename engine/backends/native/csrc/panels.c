@@ -1,104 +1,139 @@
-/* Putting rows into panels, and reading them back. */
+/* Putting a matrix's rows into panels, and reading a row back. */
 #include "panels.h"
 
 #include "pool.h"
 
+/* Where one row of a matrix lies. */
 typedef struct {
     uint8_t *panel;
-    int64_t unit, row; /* its place among PANEL units, and among PANEL of anything else */
-} Place;
+    int64_t row; /* Counted within the panel: its vector times LANES, plus its lane. */
+} Location;
 
-static Place locate(const Projection *p, int64_t matrix, int64_t row) {
-    const int64_t output = row % p->outputs, within = output % panel_outputs(p), lane = within % LANES;
-    const int64_t vector = p->gated ? within / LANES * 2 + row / p->outputs : within / LANES;
-    const int64_t plain = vector * LANES + lane;
-    return (Place){panel_at(p, matrix, output / panel_outputs(p)), p->format == BF16 ? paired(plain) : plain, plain};
+static Location locate(const Projection *projection, int64_t matrix, int64_t row) {
+    const int64_t output = row % projection->outputs;
+    const int64_t within_panel = output % panel_outputs(projection);
+    int64_t vector = within_panel / LANES;
+    /* A gated matrix has all its gates first, and then all its values. In a panel they take turns. */
+    if (projection->gated) vector = 2 * vector + row / projection->outputs;
+    return (Location){
+        .panel = panel_at(projection, matrix, output / panel_outputs(projection)),
+        .row = vector * LANES + within_panel % LANES,
+    };
 }
 
+/* ---- Packing ---- */
+
+/* The arguments of `pack`. */
 typedef struct {
-    const Projection *p;
-    int64_t matrix, first, count;
+    const Projection *projection;
+    int64_t matrix;
+    int64_t first;
+    int64_t count;
     const uint8_t *rows;
     const int64_t *order;
-} Packing;
+} PackJob;
 
-/* PANEL rows, a group at a time, so that what is written stays in the cache. */
-INLINE void pack_as(Format format, const Packing *job, int64_t item) {
-    const int64_t groups = group_count(job->p), size = unit_bytes(format), units = block_units(format);
-    const int64_t first = item * PANEL, count = least(PANEL, job->count - first);
-    Place places[PANEL];
-    for (int64_t i = 0; i < count; i++) places[i] = locate(job->p, job->matrix, job->first + first + i);
-    for (int64_t group = 0; group < groups; group++)
-        for (int64_t i = 0; i < count; i++) {
-            const int64_t row = job->order ? job->order[first + i] : first + i;
-            const uint8_t *from = job->rows + (row * groups + group) * block_bytes(format);
-            uint8_t *to = places[i].panel + group * PANEL * block_bytes(format);
-            if (is_integer(format)) memcpy(to + units * PANEL * size + places[i].row * 2, from, 2);
-            for (int64_t unit = 0; unit < units; unit++)
-                memcpy(to + (unit * PANEL + places[i].unit) * size, from + header_bytes(format) + unit * size, size);
-        }
-}
-
-static void pack_rows(const void *job, int64_t item, int thread) {
-    switch ((Format)((const Packing *)job)->p->format) {
-    case F32: pack_as(F32, job, item); break;
-    case F16:
-    case BF16: pack_as(F16, job, item); break;
-    case Q8_0: pack_as(Q8_0, job, item); break;
-    case Q4_0:
-    case INT4: pack_as(Q4_0, job, item); break;
-    case BF12: break; /* `squeeze` makes it */
+/* Spread one row's block over the panel block that it belongs to. */
+INLINE void pack_block(Format format, const uint8_t *block, int64_t row, uint8_t *panel_block) {
+    const int64_t header_bytes = TRAITS[format].header_bytes;
+    const int64_t unit_bytes = TRAITS[format].unit_bytes;
+    const int64_t units = (TRAITS[format].block_bytes - header_bytes) / unit_bytes;
+    const int64_t place = TRAITS[format].paired ? paired_place(row) : row;
+    memcpy(panel_block + headers_start(format) + row * header_bytes, block, header_bytes);
+    for (int64_t unit = 0; unit < units; unit++) {
+        const uint8_t *from = block + header_bytes + unit * unit_bytes;
+        memcpy(panel_block + (unit * PANEL_WIDTH + place) * unit_bytes, from, unit_bytes);
     }
 }
 
-int64_t packed_bytes(const Projection *p) { return p->count * panel_count(p) * panel_bytes(p); }
+/* Pack PANEL_WIDTH rows together, block by block, so that what is being written stays in the cache. */
+INLINE void pack_rows_as(Format format, const PackJob *job, int64_t item) {
+    const int64_t blocks = block_count(job->projection);
+    const int64_t first = item * PANEL_WIDTH;
+    const int64_t count = min64(PANEL_WIDTH, job->count - first);
+    Location locations[PANEL_WIDTH];
+    for (int64_t i = 0; i < count; i++) locations[i] = locate(job->projection, job->matrix, job->first + first + i);
+    for (int64_t block = 0; block < blocks; block++) {
+        for (int64_t i = 0; i < count; i++) {
+            const int64_t source_row = job->order ? job->order[first + i] : first + i;
+            const uint8_t *from = job->rows + (source_row * blocks + block) * TRAITS[format].block_bytes;
+            pack_block(format, from, locations[i].row, locations[i].panel + block * panel_block_bytes(format));
+        }
+    }
+}
 
-int64_t pack(const Resources *resources, const Projection *p, int64_t matrix, int64_t first, int64_t count,
+static void pack_rows(const void *argument, int64_t item, int thread) {
+    const PackJob *job = argument;
+#define PACK_AS(name, ...)                                                                                             \
+    if (name != BF12 && job->projection->format == name) pack_rows_as(name, job, item);
+    EACH_FORMAT(PACK_AS)
+}
+
+int64_t packed_bytes(const Projection *projection) {
+    return projection->matrices * panel_count(projection) * panel_bytes(projection);
+}
+
+int64_t pack(const Resources *resources, const Projection *projection, int64_t matrix, int64_t first, int64_t count,
              const void *rows, const int64_t *order) {
-    enter(resources);
-    parallel(pack_rows, &(Packing){p, matrix, first, count, rows, order}, pieces_of(count, PANEL), 1);
-    leave();
+    const PackJob job = {projection, matrix, first, count, rows, order};
+    acquire_pool(resources);
+    parallel_for(pack_rows, &job, ceil_div(count, PANEL_WIDTH), 1);
+    release_pool();
     return DONE;
 }
 
-static void read_block(Format format, const uint8_t *group, Place place, float weights[GROUP]) {
-    const int64_t size = unit_bytes(format), step = PANEL * size;
-    const uint8_t *unit = group + place.unit * size;
-    if (is_integer(format)) {
-        const hvec header = {*(const uint16_t *)(group + block_units(format) * step + place.row * 2)};
-        const float scale = header_scale(format, header)[0], zero = header_zero(format, header)[0];
-        for (int k = 0; k < GROUP; k++) {
-            const uint8_t byte = unit[(format == Q8_0 ? k : k % 16) / 4 * step + k % 4];
-            weights[k] = scale * ((format == Q8_0 ? (int8_t)byte : k < 16 ? byte & 15 : byte >> 4) - zero);
-        }
-    } else if (format == F32) {
-        for (int k = 0; k < GROUP; k++) weights[k] = *(const float *)(unit + k * step);
-    } else if (format == BF16) {
-        for (int k = 0; k < GROUP; k++) weights[k] = from_bfloat(*(const uint16_t *)(unit + k * step));
-    } else if (format == BF12) {
-        const int64_t vector = place.row / LANES, lane = place.row % LANES;
-        for (int k = 0; k < GROUP; k++) {
-            const uvec *words = (const uvec *)(group + k / 4 * 3 * step) + vector / 2;
-            const uvec codes = k % 4 < 3 ? words[k % 4 * WORDS] : fourth_codes(words);
-            weights[k] = from_bfloat(codes[lane] >> vector % 2 * 16 & CODE);
-        }
-    } else {
-        uint16_t halves[GROUP];
-        for (int k = 0; k < GROUP; k++) halves[k] = *(const uint16_t *)(unit + k * step);
-        for (int k = 0; k < GROUP; k += LANES) store(weights + k, from_half(*(const hvec *)(halves + k)));
+/* ---- Reading a row, with the loaders that products use ---- */
+
+INLINE void read_floats(Format format, const uint8_t *block, int64_t row, float weights[GROUP]) {
+    for (int first = 0; first < GROUP; first += step_inputs(format)) {
+        FloatStep step;
+        begin_step(format, block, &step);
+        UNROLLED (int k = 0; k < step_inputs(format); k++)
+            weights[first + k] = load_floats(format, &step, k, row / LANES)[row % LANES];
+        block += step_bytes(format);
     }
 }
 
-void read_row(const Projection *p, int64_t row, float *weights) {
-    const Place place = locate(p, 0, row);
-    for (int64_t k = 0; k < p->inputs; k += GROUP) {
-        float block[GROUP];
-        read_block(p->format, place.panel + k / GROUP * PANEL * block_bytes(p->format), place, block);
-        memcpy(weights + k, block, least(GROUP, p->inputs - k) * sizeof(float));
+INLINE void read_integers(Format format, const uint8_t *block, int group, int64_t row, float weights[GROUP]) {
+    const int vector = row / LANES;
+    const int lane = row % LANES;
+    const Scaling scaling = load_scaling(format, block, group, vector);
+    int8_t codes[GROUP];
+    for (int part = 0; part < code_parts(format); part++) {
+        for (int quad = 0; quad < quads_in_part(format); quad++) {
+            const uint32_t four_codes = load_codes(format, block, group, part, quad, vector)[lane];
+            memcpy(codes + 4 * (part * quads_in_part(format) + quad), &four_codes, sizeof four_codes);
+        }
     }
-    if (p->format != BF12) return;
-    const Trailer *trailer = (const Trailer *)(place.panel + groups_bytes(p));
-    for (int64_t k = 0; k < p->inputs; k++) weights[k] = weights[k] * power_of_two(LIFT) * trailer->scales[place.row];
-    for (const Stray *it = trailer->strays; it < trailer->strays + trailer->count; it++)
-        if (it->place == place.row) weights[it->input] = from_bfloat(it->weight);
+    for (int k = 0; k < GROUP; k++) weights[k] = scaling.scale[lane] * codes[k] + scaling.offset[lane];
+}
+
+INLINE void read_row_as(Format format, Location location, int64_t inputs, float *weights) {
+    for (int64_t group = 0; group * GROUP < inputs; group++) {
+        const uint8_t *block = location.panel + group / groups_in_block(format) * panel_block_bytes(format);
+        float values[GROUP];
+        if (is_integer(format)) read_integers(format, block, group % groups_in_block(format), location.row, values);
+        else read_floats(format, block, location.row, values);
+        memcpy(weights + group * GROUP, values, min64(GROUP, inputs - group * GROUP) * sizeof(float));
+    }
+}
+
+/* Turn a row of BF12's codes into its weights. */
+static void apply_trailer_to_row(const Trailer *trailer, int64_t row, int64_t inputs, float *weights) {
+    for (int64_t k = 0; k < inputs; k++) weights[k] = weights[k] * power_of_two(BF12_LIFT) * trailer->scales[row];
+    for (int64_t i = 0; i < trailer->outlier_count; i++) {
+        const Outlier outlier = trailer->outliers[i];
+        if (outlier.row == row) weights[outlier.input] = from_bf16(outlier.weight);
+    }
+}
+
+void read_row(const Projection *projection, int64_t row, float *weights) {
+    const Location location = locate(projection, 0, row);
+#define READ_AS(name, ...)                                                                                             \
+    if (projection->format == name) read_row_as(name, location, projection->inputs, weights);
+    EACH_FORMAT(READ_AS)
+    if (projection->format == BF12) {
+        const Trailer *trailer = (const Trailer *)(location.panel + trailer_start(projection));
+        apply_trailer_to_row(trailer, location.row, projection->inputs, weights);
+    }
 }

@@ -1,57 +1,45 @@
-/* How a matrix lies in memory: in the order in which a product reads it.
+/* How a matrix lies in memory, which is the order in which a product reads it.
  *
- * A panel has PANEL rows of the matrix, one in each lane of WIDE vectors, so no sum crosses lanes. It is a series of
- * groups, each with one block of every row: first the blocks' units, as [unit][PANEL], and then their headers, as
- * [PANEL]. A unit is one float, or four bytes of integers. A panel in BF12 ends with a trailer.
+ * The matrix is cut into panels of PANEL_WIDTH rows. Each row has a lane of its own in one of PANEL_VECTORS vectors, so
+ * no sum ever crosses lanes. A panel is a series of panel blocks, which `formats.h` describes, and in BF12 it ends with
+ * a trailer. In a gated matrix, a panel's vectors hold gates and values by turns. Experts' matrices follow each other.
  */
 #pragma once
 
-#include "engine.h"
-#include "squeeze.h"
+#include "formats.h"
 
-INLINE int is_integer(Format format) { return format >= Q8_0; }
-INLINE int64_t header_bytes(Format format) { return is_integer(format) ? 2 : 0; }
-INLINE int64_t unit_bytes(Format format) { return format == F32 || is_integer(format) ? 4 : 2; }
+INLINE int64_t panel_outputs(const Projection *projection) { return projection->gated ? PANEL_WIDTH / 2 : PANEL_WIDTH; }
 
-INLINE int64_t block_units(Format format) {
-    if (is_integer(format)) return format == Q8_0 ? 8 : 4;
-    return format == BF12 ? GROUP / 4 * 3 : GROUP;
+/* The number of panels in one matrix. */
+INLINE int64_t panel_count(const Projection *projection) {
+    return ceil_div(projection->outputs, panel_outputs(projection));
 }
 
-INLINE int64_t block_bytes(Format format) { return header_bytes(format) + block_units(format) * unit_bytes(format); }
-
-/* In a gated matrix, the vectors are gates and values by turns. */
-INLINE int64_t panel_outputs(const Projection *p) { return p->gated ? PANEL / 2 : PANEL; }
-INLINE int64_t panel_count(const Projection *p) { return pieces_of(p->outputs, panel_outputs(p)); }
-INLINE int64_t group_count(const Projection *p) { return pieces_of(p->inputs, GROUP); }
-INLINE int64_t groups_bytes(const Projection *p) { return group_count(p) * PANEL * block_bytes(p->format); }
-
-INLINE int64_t panel_bytes(const Projection *p) {
-    return groups_bytes(p) + (p->format == BF12 ? round_up(sizeof(Trailer) + p->strays * sizeof(Stray), LINE) : 0);
+/* The number of blocks in one row. The last may be padded. */
+INLINE int64_t block_count(const Projection *projection) {
+    /* Block sizes are powers of two, and a shift is quicker than a division. */
+    const int size = TRAITS[projection->format].block_size;
+    return (projection->inputs + size - 1) >> __builtin_ctz(size);
 }
 
-INLINE uint8_t *panel_at(const Projection *p, int64_t matrix, int64_t panel) {
-    return p->panels + (matrix * panel_count(p) + panel) * panel_bytes(p);
+INLINE int64_t group_count(const Projection *projection) {
+    return block_count(projection) * groups_in_block(projection->format);
 }
 
-/* Two vectors of bf16 share their words, so that a shift and a mask widen them. From a place among PANEL rows to one
- * among PANEL units, and back. */
-INLINE int64_t paired(int64_t row) { return row / (2 * LANES) * 2 * LANES + row % LANES * 2 + row / LANES % 2; }
-INLINE int64_t unpaired(int64_t unit) { return unit / (2 * LANES) * 2 * LANES + unit % 2 * LANES + unit / 2 % LANES; }
-
-/* An integer weight is scale * (its code - zero). INT4's header is a float with 5 bits each of exponent and fraction,
- * and then the zero point in quarters. */
-enum { INT4_LEAST_EXPONENT = 103 };
-
-INLINE vec header_scale(Format format, hvec header) {
-    if (format != INT4) return from_half(header);
-    return (vec)((__builtin_convertvector(header, uvec) >> 6 << 18) + (INT4_LEAST_EXPONENT << 23));
+/* The bytes of a panel that come before its trailer. */
+INLINE int64_t trailer_start(const Projection *projection) {
+    return block_count(projection) * panel_block_bytes(projection->format);
 }
 
-INLINE vec header_zero(Format format, hvec header) {
-    if (format != INT4) return splat(format == Q4_0 ? 8 : 0);
-    return to_float(__builtin_convertvector(header, ivec) & 63) * 0.25f;
+INLINE int64_t panel_bytes(const Projection *projection) {
+    if (projection->format != BF12) return trailer_start(projection);
+    const int64_t trailer_bytes = sizeof(Trailer) + projection->max_outliers * sizeof(Outlier);
+    return trailer_start(projection) + round_up(trailer_bytes, CACHE_LINE);
 }
 
-/* [inputs] of the first matrix, in fp32. */
-void read_row(const Projection *p, int64_t row, float *weights);
+INLINE uint8_t *panel_at(const Projection *projection, int64_t matrix, int64_t panel) {
+    return projection->panels + (matrix * panel_count(projection) + panel) * panel_bytes(projection);
+}
+
+/* Decode one row of the first matrix into `weights` [inputs]. */
+void read_row(const Projection *projection, int64_t row, float *weights);

@@ -1,55 +1,69 @@
-/* The state of one pass through a stack of layers, which the steps share. */
+/* The state of one pass through a stack of layers, which its steps share. */
 #pragma once
 
 #include "product.h"
 
-/* A token's place in the forest. A segment's keys are numbered: first the cached ones, then its rows. */
+/* A token's place in the forest. A segment's keys are numbered: first its cached tokens, and then its rows. */
 typedef struct {
-    int64_t segment, key, position;
-    int64_t parent; /* a row of the batch, or ROOT */
-    int64_t sees; /* the keys below this number, and, if it is not above `key`, the rest of its ancestors and itself */
+    int64_t segment;
+    int64_t key;      /* The number of this row's own key. */
+    int64_t position; /* In a chain, it equals `key`. On a side branch of a tree, it is less. */
+    int64_t parent;   /* A row of the batch, or ROOT. */
+    /* The row sees every key below this number. If its own key is not among those, it is on a side branch, and sees
+     * its other ancestors and itself too. */
+    int64_t visible_prefix;
 } Row;
 
-/* Rows of one segment that attend together. */
+/* Neighbouring rows of one segment, which attend together. */
 typedef struct {
-    int64_t first, rows;
+    int64_t first_row;
+    int64_t rows;
 } Band;
 
-enum { BAND_ROWS = 16 };
+enum { MAX_BAND_ROWS = 16 };
+
+/* The scratch memory of a mixture of experts. A pair is a row together with one of the experts that it chose. */
+typedef struct {
+    float *weights;         /* [rows][chosen]: how much each pair's output counts. */
+    int64_t *experts;       /* [rows][chosen]: each pair's expert. */
+    int64_t *sorted_places; /* [rows][chosen]: each pair's place, once the pairs are sorted by expert. */
+    int64_t *sorted_rows;   /* [rows * chosen]: the row of the pair in each sorted place. */
+    int64_t *expert_ends;   /* [experts]: where each expert's sorted pairs end. */
+} ExpertPairs;
 
 typedef struct {
     const Stack *stack;
-    const Batch *batch; /* may be NULL if no layer has a mixer */
-    const Layer *layer; /* the current one */
-    int64_t count, hidden;
+    const Batch *batch; /* It may be NULL if no layer has a mixer. */
+    const Layer *layer; /* The one that is running. */
+    int64_t hidden;
+    int64_t row_count;
     Row *rows;
     Band *bands;
-    int64_t band_count, longest; /* the most keys of a segment */
-    int64_t convolutions;        /* so far */
+    int64_t band_count;
+    int64_t convolutions_done;
 
-    float *x, *y;        /* [count][hidden]: the residual stream, and a block's output */
-    float *wide, *mixed; /* a block's inner values */
-    void *product;       /* scratch for any of its products */
-    uint8_t *private;    /* [threads][private_bytes] */
-    int64_t private_bytes;
-    float *shares;   /* for experts: see `experts.c` */
-    int64_t *routes; /* likewise */
+    float *residual;     /* [rows][hidden]: the residual stream. */
+    float *block_output; /* [rows][hidden]: a block's output, where it is not added to the stream at once. */
+    float *projected;    /* The output of a block's first product. */
+    float *mixed;        /* The input of a mixer's last product, or the outputs of the experts. */
+    void *product_scratch;
+    uint8_t *thread_scratch; /* [threads][thread_scratch_bytes], for attention. */
+    int64_t thread_scratch_bytes;
+    ExpertPairs pairs;
 } Pass;
 
-/* Check the batch, and take from `arena` what a pass of up to `count` rows needs, but for `x`. Returns a fault or DONE.
- */
-int64_t plan_pass(Pass *pass, const Stack *stack, const Batch *batch, int64_t count, Arena *arena);
+/* Check the batch, lay it out, and take from `arena` what a pass of up to `row_count` rows needs, but for the residual
+ * stream. Returns DONE, a fault, or the bytes that the arena needs if it is exhausted. */
+int64_t plan_pass(Pass *pass, const Stack *stack, const Batch *batch, int64_t row_count, Arena *arena);
 
-/* x, in place. A tapped layer's input goes to the next of `taps`, whose rows lie `stride` floats apart. */
-void run_layers(Pass *pass, float *x, float *taps, int64_t stride);
+/* Run the layers on `residual`, in place. Unless `features` is NULL, each of its rows, which lie `feature_stride`
+ * floats apart, gets the feature layers' inputs, one after another. */
+void run_layers(Pass *pass, float *residual, float *features, int64_t feature_stride);
 
-/* The token's embedding. Any under 0 is the mask. */
-void embed(const Embedding *embedding, int64_t token, float *to);
-int64_t check_tokens(const Embedding *embedding, const Batch *batch);
-
-/* The blocks of a layer. Each reads `x`. A mixer leaves the input of its last product in `mixed`, and experts write
- * `y`. */
-int64_t attention_bytes(const Attention *attention, int64_t keys);
+/* The blocks of a layer, which read `residual`. The two mixers write `mixed`, and experts write `block_output`. */
 void attend(Pass *pass);
 void convolve(Pass *pass);
 void mix_experts(Pass *pass);
+
+/* The scratch memory that one thread needs to attend to a segment of so many keys. */
+int64_t attention_bytes(const Attention *attention, int64_t keys);

@@ -1,4 +1,4 @@
-/* Threads, and the scratch memory of a call. */
+/* The pool of threads, and the scratch memory of a call. */
 #pragma once
 
 #include "engine.h"
@@ -6,30 +6,33 @@
 
 enum { MAX_THREADS = 256 };
 
-/* Item number `item` of a job. `thread` is below the call's number of threads, and picks a thread's own scratch. */
+/* Does item number `item` of a job. `thread` is below the call's number of threads, so it can index scratch memory. */
 typedef void Task(const void *job, int64_t item, int thread);
 
-/* Calls take turns at the one pool. Between these two, the caller's thread may use `parallel`. */
-void enter(const Resources *resources);
-void leave(void);
+/* There is one pool, at which calls take turns. Between these two, the caller's thread may use `parallel_for`. */
+void acquire_pool(const Resources *resources);
+void release_pool(void);
 
 /* Run `task` on each of `count` items, and wait for all. Threads take `grain` items at a time. */
-void parallel(Task *task, const void *job, int64_t count, int64_t grain);
+void parallel_for(Task *task, const void *job, int64_t count, int64_t grain);
 
-INLINE int64_t threads_of(const Resources *resources) { return least(most(resources->threads, 1), MAX_THREADS); }
+INLINE int64_t thread_count(const Resources *resources) { return min64(max64(resources->threads, 1), MAX_THREADS); }
 
-/* Hands out the caller's scratch. Once that is used up it only counts, so a call takes all that it needs first. */
+/* An arena hands out the caller's scratch memory. Once that is used up, it gives NULL and goes on counting. So a call
+ * first takes all that it needs, and if the arena is then exhausted, it returns `used`. */
 typedef struct {
     const Resources *resources;
     int64_t used;
 } Arena;
 
-INLINE int exhausted(const Arena *arena) { return arena->used > arena->resources->bytes; }
+INLINE int is_exhausted(const Arena *arena) { return arena->used > arena->resources->bytes; }
 
-INLINE void *take(Arena *arena, int64_t bytes) {
-    const int64_t at = arena->used;
-    arena->used += round_up(most(bytes, 1), LINE);
-    return exhausted(arena) ? NULL : arena->resources->scratch + at;
+INLINE void *take_bytes(Arena *arena, int64_t bytes) {
+    const int64_t offset = arena->used;
+    arena->used += round_up(max64(bytes, 1), ALIGNMENT);
+    return is_exhausted(arena) ? NULL : arena->resources->scratch + offset;
 }
 
-#define TAKE(arena, type, count) (type *)take(arena, (count) * (int64_t)sizeof(type))
+INLINE float *take_floats(Arena *arena, int64_t count) { return take_bytes(arena, count * (int64_t)sizeof(float)); }
+
+#define TAKE(arena, type, count) (type *)take_bytes(arena, (count) * (int64_t)sizeof(type))

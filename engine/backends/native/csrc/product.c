@@ -1,200 +1,270 @@
-/* A product in two steps: the rows are normed, rounded if the weights are integers, and laid out in tiles; then the
- * threads share the panels. Dense layers and experts differ only in which rows meet which matrix. */
+/* A matrix product, in two steps.
+ *
+ * First the rows are normed, rounded if the weights are integers, and laid out in tiles. Then the threads share out the
+ * panels, and multiply each with the tiles. Dense layers and experts differ only in which rows meet which matrix.
+ */
 #include "product.h"
 
 #include "rows.h"
 #include "tile.h"
 
 enum {
-    SWEEP_TILES = 8,       /* that share one reading of a matrix; their inputs should stay in the cache */
-    DISTANCE = 8192,       /* bytes that a lone tile fetches ahead of itself */
-    CLAIM_BYTES = 1 << 14, /* of weights that a thread takes at a time, at least */
+    MAX_SWEEP_TILES = 8,       /* The inputs of so many tiles should stay in the cache. */
+    PREFETCH_DISTANCE = 8192,  /* A lone tile fetches so many bytes ahead of itself. */
+    MIN_CLAIM_BYTES = 1 << 14, /* A thread takes at least so many bytes of weights at a time. */
 };
 
+/* A few neighbouring rows of the output, which come from one matrix. */
 typedef struct {
-    int64_t matrix, first, rows;
+    int64_t matrix;
+    int64_t first_row;
+    int64_t rows;
 } Tile;
 
+/* The tiles that share one reading of their matrix from memory. */
 typedef struct {
     const Tile *tiles;
-    int64_t count;
+    int64_t tile_count;
 } Sweep;
 
 typedef struct {
-    const Projection *p;
+    const Projection *projection;
     const float *x;
     const int64_t *sources;
     float *y;
-    int adding;
-    uint8_t *inputs; /* for each tile, [groups][rows] blocks */
+    OutputMode mode;
+    uint8_t *tile_inputs; /* Each tile's inputs, in the layout of `tile.h`. */
     Tile *tiles;
     Sweep *sweeps;
+    int64_t tile_count;
+    int64_t sweep_count;
 } Product;
 
-INLINE int64_t row_bytes(const Projection *p) { return group_count(p) * input_bytes(p->format); }
-
-int64_t product_bytes(const Projection *p, int64_t rows) {
-    return round_up(rows * row_bytes(p), LINE) + rows * (int64_t)(sizeof(Tile) + sizeof(Sweep));
+INLINE int64_t input_row_bytes(const Projection *projection) {
+    return group_count(projection) * group_bytes(projection->format);
 }
 
-INLINE void round_block(const vec x[GROUP / LANES], Rounded *to) {
-    vec tops = {0}, sums = {0};
-    UNROLLED (int i = 0; i < GROUP / LANES; i++) tops = larger(magnitude(x[i]), tops);
-    const float top = largest_lane(tops), factor = top > 1e-30f ? 127 / top : 0;
+INLINE int64_t tile_inputs_bytes(const Projection *projection, int64_t rows) {
+    return round_up(rows * input_row_bytes(projection), CACHE_LINE);
+}
+
+int64_t product_bytes(const Projection *projection, int64_t rows) {
+    return tile_inputs_bytes(projection, rows) + rows * (int64_t)(sizeof(Tile) + sizeof(Sweep));
+}
+
+/* The inputs from which a row of the output is computed. */
+INLINE const float *source_row(const Product *product, int64_t row) {
+    return product->x + (product->sources ? product->sources[row] : row) * product->projection->inputs;
+}
+
+INLINE float norm_scale(const Projection *projection, const float *x) {
+    return projection->normed ? inverse_rms(x, projection->inputs, projection->eps) : 1;
+}
+
+/* ---- Step 1: the inputs ---- */
+
+/* Round a group of inputs to 8 bits, so that the largest becomes 127 or -127. */
+INLINE void round_group(const vec x[GROUP / LANES], IntegerGroup *rounded) {
+    typedef VECTOR(int8_t, LANES) SignedBytes;
+    vec magnitudes = {0};
+    UNROLLED (int i = 0; i < GROUP / LANES; i++) magnitudes = vec_max(vec_abs(x[i]), magnitudes);
+    const float largest = largest_lane(magnitudes);
+    const float factor = largest > 1e-30f ? 127 / largest : 0;
+    vec sums = {0};
     UNROLLED (int i = 0; i < GROUP / LANES; i++) {
-        typedef VECTOR(int8_t, LANES) bytes;
-        const vec steps = x[i] * factor;
-        /* As in `nearest`, which leaves the integer in the lowest bits. */
-        ((bytes *)to->words)[i] = __builtin_convertvector((ivec)(steps + 12582912.0f), bytes);
-        sums += nearest(steps);
+        const vec scaled = x[i] * factor;
+        ((SignedBytes *)rounded->quads)[i] = __builtin_convertvector((ivec)(scaled + ROUNDING_BIAS), SignedBytes);
+        sums += round_to_nearest(scaled);
     }
+    /* Bytes can't hold a NaN, so the scale passes it on. */
     const float sum = sum_lanes(sums);
-    const int finite = sum == sum; /* bytes can't hold a NaN, so the scale passes it on */
-    to->scale = finite ? top / 127 : NAN;
-    to->sum = to->scale * sum;
-    to->offset = finite ? -DOT8_OFFSET * (int32_t)sum : 0;
+    const int finite = sum == sum;
+    rounded->scale = finite ? largest / 127 : NAN;
+    rounded->sum = rounded->scale * sum;
+    rounded->correction = finite ? -DOT_BYTES_OFFSET * (int32_t)sum : 0;
 }
 
-static void lay_out(const void *argument, int64_t item, int thread) {
-    const Product *job = argument;
-    const Projection own = *job->p, *p = &own;
-    const Tile tile = job->tiles[item];
-    const int64_t size = input_bytes(p->format), inputs = p->inputs;
+static void lay_out_tile(const void *argument, int64_t item, int thread) {
+    const Product *product = argument;
+    const Projection projection = *product->projection; /* No store can change a copy, so it stays in registers. */
+    const Tile tile = product->tiles[item];
+    const int64_t inputs = projection.inputs;
+    const int64_t padded_inputs = group_count(&projection) * GROUP;
+    const int integers = is_integer(projection.format);
+    const int64_t size = group_bytes(projection.format);
+    const float lift = projection.format == BF12 ? power_of_two(BF12_LIFT) : 1;
+    uint8_t *tile_inputs = product->tile_inputs + tile.first_row * input_row_bytes(&projection);
     for (int64_t r = 0; r < tile.rows; r++) {
-        const float *x = job->x + (job->sources ? job->sources[tile.first + r] : tile.first + r) * inputs;
-        const float lift = p->format == BF12 ? power_of_two(LIFT) : 1;
-        const float scale = (p->normed ? inverse_rms(x, inputs, p->eps) : 1) * lift, *gain = p->gain;
-        uint8_t *to = job->inputs + tile.first * row_bytes(p) + r * size;
-        for (int64_t first = 0; first < inputs; first += GROUP, to += tile.rows * size) {
-            vec block[GROUP / LANES];
+        const float *x = source_row(product, tile.first_row + r);
+        const float scale = norm_scale(&projection, x) * lift;
+        uint8_t *to = tile_inputs + r * size;
+        for (int64_t first = 0; first < padded_inputs; first += GROUP) {
+            vec group[GROUP / LANES];
             UNROLLED (int i = 0; i < GROUP / LANES; i++) {
                 const int64_t k = first + i * LANES;
-                block[i] = load_some(x + k, inputs - k) * scale;
-                if (gain) block[i] *= load_some(gain + k, inputs - k);
+                group[i] = load_partial(x + k, inputs - k) * scale;
+                if (projection.gain) group[i] *= load_partial(projection.gain + k, inputs - k);
             }
-            if (is_integer(p->format)) round_block(block, (Rounded *)to);
-            else
-                UNROLLED (int i = 0; i < GROUP / LANES; i++) ((vec *)to)[i] = block[i];
+            if (integers) {
+                round_group(group, (IntegerGroup *)to);
+            } else {
+                UNROLLED (int i = 0; i < GROUP / LANES; i++) ((vec *)to)[i] = group[i];
+            }
+            to += tile.rows * size;
         }
     }
 }
 
-/* For calibration. One thread adds the rows in order, so that the sums repeat exactly. */
-static void add_squares(const Product *job, Tile tile) {
-    const Projection *p = job->p;
-    for (int64_t row = tile.first; row < tile.first + tile.rows; row++) {
-        const float *x = job->x + (job->sources ? job->sources[row] : row) * p->inputs;
-        const float scale = p->normed ? inverse_rms(x, p->inputs, p->eps) : 1;
-        for (int64_t k = 0; k < p->inputs; k++) {
-            const float input = x[k] * scale * (p->gain ? p->gain[k] : 1);
-            p->squares[k] += input * input;
+/* Calibration needs the squares of the inputs. One thread adds the rows in order, so that the sums repeat exactly. */
+static void add_input_squares(const Product *product, int64_t rows) {
+    const Projection *projection = product->projection;
+    for (int64_t row = 0; row < rows; row++) {
+        const float *x = source_row(product, row);
+        const float scale = norm_scale(projection, x);
+        for (int64_t k = 0; k < projection->inputs; k++) {
+            const float input = x[k] * scale * (projection->gain ? projection->gain[k] : 1);
+            projection->input_squares[k] += input * input;
         }
     }
 }
 
-typedef void Kernel(int64_t rows, const uint8_t *panel, int64_t groups, const uint8_t *x, vec sums[][WIDE], Ahead ahead,
-                    int64_t advance);
+/* ---- Step 2: the panels ---- */
 
-/* The skeleton, compiled for each format and each number of rows. */
-#define CASE(format, n)                                                                                                \
-    if (n <= tile_rows(format) && rows == n) tile(format, n, panel, groups, x, sums, ahead, advance);
-#define KERNEL(f)                                                                                                      \
-    static void kernel_##f(int64_t rows, const uint8_t *panel, int64_t groups, const uint8_t *x, vec sums[][WIDE],     \
-                           Ahead ahead, int64_t advance) {                                                             \
-        CASE(f, 1)                                                                                                     \
-        CASE(f, 2)                                                                                                     \
-        CASE(f, 3)                                                                                                     \
-        CASE(f, 4) CASE(f, 5) CASE(f, 6) CASE(f, 7) CASE(f, 8) CASE(f, 9) CASE(f, 10) CASE(f, 11) CASE(f, 12)          \
+/* A kernel is `multiply_tile`, compiled for one format and each number of rows, so that its sums fit in registers. */
+#define KERNEL_PARAMETERS                                                                                              \
+    int64_t rows, const uint8_t *panel, int64_t blocks, const uint8_t *x, vec sums[][PANEL_VECTORS],                   \
+        Prefetcher prefetcher, int64_t prefetch_advance
+#define WITH_ROWS(format, count)                                                                                       \
+    if (count <= max_tile_rows(format) && rows == count)                                                               \
+        multiply_tile(format, count, panel, blocks, x, sums, prefetcher, prefetch_advance);
+/* clang-format off */
+#define DEFINE_KERNEL(format, ...)                                                                                     \
+    static void kernel_##format(KERNEL_PARAMETERS) {                                                                   \
+        WITH_ROWS(format, 1) WITH_ROWS(format, 2)  WITH_ROWS(format, 3)  WITH_ROWS(format, 4)                          \
+        WITH_ROWS(format, 5) WITH_ROWS(format, 6)  WITH_ROWS(format, 7)  WITH_ROWS(format, 8)                          \
+        WITH_ROWS(format, 9) WITH_ROWS(format, 10) WITH_ROWS(format, 11) WITH_ROWS(format, 12)                         \
     }
-KERNEL(F32)
-KERNEL(F16)
-KERNEL(BF16)
-KERNEL(BF12)
-KERNEL(Q8_0)
-KERNEL(Q4_0)
-KERNEL(INT4)
-static Kernel *const kernels[] = {kernel_F32,  kernel_F16,  kernel_BF16, kernel_BF12,
-                                  kernel_Q8_0, kernel_Q4_0, kernel_INT4};
+/* clang-format on */
+EACH_FORMAT(DEFINE_KERNEL)
 
-/* The sums of a tile over BF12's codes -> those over its weights. x: [groups][rows][GROUP], lifted. */
-INLINE void apply_trailer(const Trailer *trailer, const float *x, int64_t rows, vec sums[][WIDE]) {
+#define LIST_KERNEL(format, ...) [format] = kernel_##format,
+static void (*const KERNELS[FORMAT_COUNT])(KERNEL_PARAMETERS) = {EACH_FORMAT(LIST_KERNEL)};
+
+/* Turn a tile's sums over BF12's codes into sums over its weights. `x` has the tile's inputs, which are lifted. */
+INLINE void apply_trailer(const Trailer *trailer, const float *x, int64_t rows, vec sums[][PANEL_VECTORS]) {
     for (int64_t r = 0; r < rows; r++)
-        UNROLLED (int v = 0; v < WIDE; v++) sums[r][v] *= load(trailer->scales + v * LANES);
-    for (const Stray *it = trailer->strays; it < trailer->strays + trailer->count; it++) {
-        const float *inputs = x + it->input / GROUP * rows * GROUP + it->input % GROUP;
+        UNROLLED (int v = 0; v < PANEL_VECTORS; v++) sums[r][v] *= load(trailer->scales + v * LANES);
+    for (int64_t i = 0; i < trailer->outlier_count; i++) {
+        const Outlier outlier = trailer->outliers[i];
+        const float *inputs = x + outlier.input / GROUP * rows * GROUP + outlier.input % GROUP;
         for (int64_t r = 0; r < rows; r++)
-            ((float *)sums[r])[it->place] += inputs[r * GROUP] * power_of_two(-LIFT) * from_bfloat(it->weight);
+            ((float *)sums[r])[outlier.row] += inputs[r * GROUP] * power_of_two(-BF12_LIFT) * from_bf16(outlier.weight);
     }
 }
 
-/* One row's sums for a panel -> its outputs. */
-INLINE void finish(const Projection *p, int64_t panel, const vec sums[WIDE], float *y, int adding) {
-    const int64_t outputs = p->outputs, step = p->gated ? 2 : 1;
-    for (int64_t v = 0, at = panel * panel_outputs(p); v < WIDE && at < outputs; v += step, at += LANES) {
-        vec value = p->bias ? sums[v] + load_some(p->bias + at, outputs - at) : sums[v];
-        if (p->gated) {
-            const vec other = p->bias ? sums[v + 1] + load_some(p->bias + outputs + at, outputs - at) : sums[v + 1];
-            value = value / (1.0f + exponential(-value)) * other;
+/* Add the bias to one row's sums for a panel, apply the gate, and write the outputs to that row, `y`. */
+INLINE void write_outputs(const Projection *projection, int64_t panel, const vec sums[PANEL_VECTORS], float *y,
+                          OutputMode mode) {
+    const int64_t outputs = projection->outputs;
+    const float *bias = projection->bias;
+    int64_t first = panel * panel_outputs(projection);
+    for (int64_t v = 0; v < PANEL_VECTORS && first < outputs; v += projection->gated ? 2 : 1) {
+        const int64_t remaining = outputs - first;
+        vec result = sums[v];
+        if (bias) result += load_partial(bias + first, remaining);
+        if (projection->gated) {
+            vec value = sums[v + 1];
+            if (bias) value += load_partial(bias + outputs + first, remaining);
+            result = silu(result) * value;
         }
-        if (adding) value += load_some(y + at, outputs - at);
-        store_some(y + at, value, outputs - at);
+        if (mode == ACCUMULATE) result += load_partial(y + first, remaining);
+        store_partial(y + first, result, remaining);
+        first += LANES;
     }
 }
 
+/* Ask early for the lines that a tile will write, since another core may hold them. */
+INLINE void prefetch_outputs(const Projection *projection, int64_t panel, const float *y, int64_t rows) {
+    const int64_t bytes = panel_outputs(projection) * sizeof(float);
+    for (int64_t r = 0; r < rows; r++) {
+        const uintptr_t start = (uintptr_t)(y + r * projection->outputs) + panel * bytes;
+        for (int64_t offset = 0; offset < bytes; offset += CACHE_LINE)
+            __builtin_prefetch((const void *)(start + offset), 1);
+    }
+}
+
+/* Multiply one panel with all the tiles of one sweep. */
 static void sweep_panel(const void *argument, int64_t item, int thread) {
-    const Product *job = argument;
-    const Projection own = *job->p, *p = &own; /* a copy, which no store can change */
-    const Sweep sweep = job->sweeps[item / panel_count(p)];
-    const int64_t panel = item % panel_count(p), groups = group_count(p), size = panel_bytes(p);
-    const uint8_t *weights = panel_at(p, sweep.tiles->matrix, panel);
-    const int64_t advance = pieces_of(size / groups, sweep.count);
-    for (int64_t t = 0; t < sweep.count; t++) {
+    const Product *product = argument;
+    const Projection projection = *product->projection; /* No store can change a copy, so it stays in registers. */
+    const Sweep sweep = product->sweeps[item / panel_count(&projection)];
+    const int64_t panel = item % panel_count(&projection);
+    const uint8_t *weights = panel_at(&projection, sweep.tiles->matrix, panel);
+    const int64_t groups = group_count(&projection);
+    const int64_t size = panel_bytes(&projection);
+    const int64_t prefetch_advance = ceil_div(size / groups, sweep.tile_count);
+    for (int64_t t = 0; t < sweep.tile_count; t++) {
         const Tile tile = sweep.tiles[t];
-        /* A lone tile fetches a little ahead of itself, and several share the fetching of the next panel. */
-        const int64_t distance = sweep.count == 1 ? DISTANCE : size + t * groups * advance;
-        const Ahead ahead = {(uintptr_t)weights + distance, pieces_of(LINE, sweep.count)};
-        float *y = job->y + tile.first * p->outputs;
-        for (int64_t r = 0; r < tile.rows; r++) /* another core may hold these lines */
-            for (int64_t at = 0; at < panel_outputs(p); at += LINE / sizeof *y)
-                __builtin_prefetch(
-                    (const void *)((uintptr_t)(y + r * p->outputs) + (panel * panel_outputs(p) + at) * sizeof *y), 1);
-        vec sums[FLOAT_TILE][WIDE];
-        const uint8_t *x = job->inputs + tile.first * row_bytes(p);
-        kernels[p->format](tile.rows, weights, groups, x, sums, ahead, advance);
-        if (p->format == BF12)
-            apply_trailer((const Trailer *)(weights + groups_bytes(p)), (const float *)x, tile.rows, sums);
-        for (int64_t r = 0; r < tile.rows; r++) finish(p, panel, sums[r], y + r * p->outputs, job->adding);
+        const uint8_t *x = product->tile_inputs + tile.first_row * input_row_bytes(&projection);
+        float *y = product->y + tile.first_row * projection.outputs;
+
+        /* A lone tile fetches a little ahead of itself. Several tiles each fetch a share of the next panel. */
+        const int64_t distance = sweep.tile_count == 1 ? PREFETCH_DISTANCE : size + t * groups * prefetch_advance;
+        const Prefetcher prefetcher = {(uintptr_t)weights + distance, ceil_div(CACHE_LINE, sweep.tile_count)};
+        prefetch_outputs(&projection, panel, y, tile.rows);
+
+        vec sums[FLOAT_TILE_ROWS][PANEL_VECTORS];
+        KERNELS[projection.format](tile.rows, weights, block_count(&projection), x, sums, prefetcher, prefetch_advance);
+        if (projection.format == BF12)
+            apply_trailer((const Trailer *)(weights + trailer_start(&projection)), (const float *)x, tile.rows, sums);
+        for (int64_t r = 0; r < tile.rows; r++)
+            write_outputs(&projection, panel, sums[r], y + r * projection.outputs, product->mode);
     }
 }
 
-void multiply_assigned(const Projection *p, const float *x, Assignment assignment, float *y, int adding,
+/* ---- The whole product ---- */
+
+/* Cut one matrix's rows evenly into as few tiles as can hold them, and those tiles likewise into sweeps. */
+static void plan_tiles(Product *product, int64_t matrix, int64_t first_row, int64_t rows) {
+    const int64_t tiles = ceil_div(rows, max_tile_rows(product->projection->format));
+    const int64_t sweeps = ceil_div(tiles, MAX_SWEEP_TILES);
+    for (int64_t i = 0; i < sweeps; i++) {
+        const int64_t begin = tiles * i / sweeps;
+        const int64_t end = tiles * (i + 1) / sweeps;
+        product->sweeps[product->sweep_count++] = (Sweep){product->tiles + product->tile_count + begin, end - begin};
+    }
+    for (int64_t i = 0; i < tiles; i++) {
+        const int64_t begin = rows * i / tiles;
+        const int64_t end = rows * (i + 1) / tiles;
+        product->tiles[product->tile_count++] = (Tile){matrix, first_row + begin, end - begin};
+    }
+}
+
+void multiply_assigned(const Projection *projection, const float *x, Assignment assignment, float *y, OutputMode mode,
                        void *scratch) {
-    const int64_t rows = assignment.ends[p->count - 1];
-    Product job = {p, x, assignment.sources, y, adding, scratch, NULL, NULL};
-    job.tiles = (Tile *)(job.inputs + round_up(rows * row_bytes(p), LINE));
-    job.sweeps = (Sweep *)(job.tiles + rows);
-    int64_t tiles = 0, sweeps = 0;
-    for (int64_t matrix = 0, first = 0; matrix < p->count; first = assignment.ends[matrix++]) {
-        const int64_t own = assignment.ends[matrix] - first;
-        const int64_t cuts = pieces_of(own, tile_rows(p->format)), turns = pieces_of(cuts, SWEEP_TILES);
-        for (int64_t i = 0; i < turns; i++)
-            job.sweeps[sweeps++] =
-                (Sweep){job.tiles + tiles + cuts * i / turns, cuts * (i + 1) / turns - cuts * i / turns};
-        for (int64_t i = 0; i < cuts; i++)
-            job.tiles[tiles++] = (Tile){matrix, first + own * i / cuts, own * (i + 1) / cuts - own * i / cuts};
+    const int64_t rows = assignment.ends[projection->matrices - 1];
+    Product product = {.projection = projection, .x = x, .sources = assignment.sources, .y = y, .mode = mode};
+    product.tile_inputs = scratch;
+    product.tiles = (Tile *)(product.tile_inputs + tile_inputs_bytes(projection, rows));
+    product.sweeps = (Sweep *)(product.tiles + rows);
+    int64_t first_row = 0;
+    for (int64_t matrix = 0; matrix < projection->matrices; matrix++) {
+        plan_tiles(&product, matrix, first_row, assignment.ends[matrix] - first_row);
+        first_row = assignment.ends[matrix];
     }
-    for (int64_t t = 0; p->squares && t < tiles; t++) add_squares(&job, job.tiles[t]);
-    parallel(lay_out, &job, tiles, 1);
-    parallel(sweep_panel, &job, sweeps * panel_count(p), pieces_of(CLAIM_BYTES, panel_bytes(p)));
+    if (projection->input_squares) add_input_squares(&product, rows);
+    parallel_for(lay_out_tile, &product, product.tile_count, 1);
+    const int64_t panels_per_claim = ceil_div(MIN_CLAIM_BYTES, panel_bytes(projection));
+    parallel_for(sweep_panel, &product, product.sweep_count * panel_count(projection), panels_per_claim);
 }
 
-int64_t project(const Resources *resources, const Projection *p, const float *x, int64_t rows, float *y) {
+int64_t project(const Resources *resources, const Projection *projection, const float *x, int64_t rows, float *y) {
     Arena arena = {resources, 0};
-    void *scratch = take(&arena, product_bytes(p, rows));
-    if (exhausted(&arena)) return arena.used;
-    enter(resources);
-    multiply(p, x, rows, y, scratch);
-    leave();
+    void *scratch = take_bytes(&arena, product_bytes(projection, rows));
+    if (is_exhausted(&arena)) return arena.used;
+    acquire_pool(resources);
+    multiply(projection, x, rows, y, scratch);
+    release_pool();
     return DONE;
 }
 

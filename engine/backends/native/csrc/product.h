@@ -1,21 +1,24 @@
-/* Matrix products. */
+/* Matrix products, as the layers use them. */
 #pragma once
 
 #include "pool.h"
 
-/* Which rows go through which of a projection's matrices: those from ends[m - 1] up to ends[m] through matrix m. */
+/* Which rows go through which of a projection's matrices. */
 typedef struct {
-    const int64_t *ends;
-    const int64_t *sources; /* for each row of the output, the row of the input; NULL for the same */
+    const int64_t *ends;    /* The output's rows from ends[m - 1] up to ends[m] come from matrix m. */
+    const int64_t *sources; /* The input's row for each row of the output, or NULL if they are the same. */
 } Assignment;
 
-/* The scratch that a product of so many rows needs. */
-int64_t product_bytes(const Projection *p, int64_t rows);
+typedef enum { OVERWRITE, ACCUMULATE } OutputMode;
 
-/* If `adding`, the result is added to `y`. */
-void multiply_assigned(const Projection *p, const float *x, Assignment assignment, float *y, int adding, void *scratch);
+/* The bytes of scratch memory that a product of so many rows needs. */
+int64_t product_bytes(const Projection *projection, int64_t rows);
 
-/* [rows][inputs] -> [rows][outputs]. `y` may be `x`. */
-INLINE void multiply(const Projection *p, const float *x, int64_t rows, float *y, void *scratch) {
-    multiply_assigned(p, x, (Assignment){&rows, NULL}, y, 0, scratch);
+/* Apply a projection, and write the result to `y` or add it to `y`. The caller must hold the pool. */
+void multiply_assigned(const Projection *projection, const float *x, Assignment assignment, float *y, OutputMode mode,
+                       void *scratch);
+
+/* Apply a projection with one matrix to x [rows][inputs], giving y [rows][outputs]. `y` may be `x`. */
+INLINE void multiply(const Projection *projection, const float *x, int64_t rows, float *y, void *scratch) {
+    multiply_assigned(projection, x, (Assignment){.ends = &rows}, y, OVERWRITE, scratch);
 }

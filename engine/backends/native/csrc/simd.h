@@ -1,6 +1,6 @@
-/* All that differs between instruction sets: a few sizes and operations. The rest is written in vector extensions.
+/* Vectors, and all that differs between instruction sets: a few sizes and operations.
  *
- * A panel of a matrix is WIDE vectors of outputs. A tile multiplies it with as many rows as the registers hold sums.
+ * The rest of the engine is written in the vector extensions of gcc and clang, where an operator works on each lane.
  */
 #pragma once
 
@@ -16,32 +16,40 @@
 #define NEON
 #endif
 
+/* LANES is the number of floats in a vector. A product computes PANEL_VECTORS vectors of outputs at a time, for as
+ * many rows as the registers can hold sums: FLOAT_TILE_ROWS or INTEGER_TILE_ROWS, by the format of the weights. */
 #if defined(AVX512)
 #include <immintrin.h>
 #define INSTRUCTION_SET "avx512"
-enum { LANES = 16, WIDE = 2, FLOAT_TILE = 12, INTEGER_TILE = 6 };
-#define EVENS 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
-#define ODDS 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31
+enum { LANES = 16, PANEL_VECTORS = 2, FLOAT_TILE_ROWS = 12, INTEGER_TILE_ROWS = 6 };
+#define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
+#define ODD_LANES 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31
 #elif defined(AVX2)
 #include <immintrin.h>
 #define INSTRUCTION_SET "avx2"
-enum { LANES = 8, WIDE = 2, FLOAT_TILE = 6, INTEGER_TILE = 6 };
+enum { LANES = 8, PANEL_VECTORS = 2, FLOAT_TILE_ROWS = 6, INTEGER_TILE_ROWS = 6 };
 #elif defined(NEON)
 #include <arm_neon.h>
 #define INSTRUCTION_SET "neon"
-enum { LANES = 4, WIDE = 4, FLOAT_TILE = 6, INTEGER_TILE = 4 };
-#define EVENS 0, 2, 4, 6
-#define ODDS 1, 3, 5, 7
+enum { LANES = 4, PANEL_VECTORS = 4, FLOAT_TILE_ROWS = 6, INTEGER_TILE_ROWS = 4 };
+#define EVEN_LANES 0, 2, 4, 6
+#define ODD_LANES 1, 3, 5, 7
 #else
 #define INSTRUCTION_SET "portable"
-enum { LANES = 4, WIDE = 4, FLOAT_TILE = 2, INTEGER_TILE = 2 };
-#define EVENS 0, 2, 4, 6
-#define ODDS 1, 3, 5, 7
+enum { LANES = 4, PANEL_VECTORS = 4, FLOAT_TILE_ROWS = 2, INTEGER_TILE_ROWS = 2 };
+#define EVEN_LANES 0, 2, 4, 6
+#define ODD_LANES 1, 3, 5, 7
 #endif
 
-enum { PANEL = WIDE * LANES, LINE = 64 };
+enum {
+    PANEL_WIDTH = PANEL_VECTORS * LANES, /* The number of a matrix's rows that a product works on together. */
+    CACHE_LINE = 64,
+};
 
+/* A function that is always inlined is compiled anew for each constant argument, such as a format. */
 #define INLINE static inline __attribute__((always_inline))
+
+/* These are `for` loops. An array that only unrolled loops index can live in registers. */
 #define ROLLED(...) _Pragma("GCC unroll 1") for (__VA_ARGS__)
 #ifdef __clang__
 #define UNROLLED(...) _Pragma("unroll") for (__VA_ARGS__)
@@ -49,78 +57,97 @@ enum { PANEL = WIDE * LANES, LINE = 64 };
 #define UNROLLED(...) _Pragma("GCC unroll 16") for (__VA_ARGS__)
 #endif
 
+/* A cast between vectors of one size keeps their bits. */
 #define VECTOR(type, lanes) type __attribute__((vector_size(sizeof(type) * (lanes)), aligned(1)))
 typedef VECTOR(float, LANES) vec;
 typedef VECTOR(int32_t, LANES) ivec;
 typedef VECTOR(uint32_t, LANES) uvec;
 typedef VECTOR(uint16_t, LANES) hvec;
 
-INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
-INLINE int64_t pieces_of(int64_t count, int64_t size) { return (count + size - 1) / size; }
-INLINE int64_t round_up(int64_t count, int64_t size) { return pieces_of(count, size) * size; }
+/* ---- Sizes ---- */
 
+INLINE int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }
+INLINE int64_t round_up(int64_t count, int64_t size) { return ceil_div(count, size) * size; }
+
+/* ---- Floats ---- */
+
+/* A vector with `x` in every lane. */
 INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec load(const void *from) { return *(const vec *)from; }
 INLINE void store(void *to, vec x) { *(vec *)to = x; }
-INLINE vec choose(ivec where, vec a, vec b) { return (vec)((where & (ivec)a) | (~where & (ivec)b)); }
-INLINE vec magnitude(vec x) { return (vec)((uvec)x & 0x7fffffff); }
+INLINE vec vec_abs(vec x) { return (vec)((uvec)x & 0x7fffffff); }
 INLINE vec to_float(ivec x) { return __builtin_convertvector(x, vec); }
-INLINE vec nearest(vec x) { return (x + 12582912.0f) - 12582912.0f; } /* ties to even, for |x| < 2^22 */
 
-/* The first `count` lanes, which may be any number. The others load as zeros. */
-INLINE vec load_some(const float *from, int64_t count) {
+/* Take `a` in the lanes where a comparison holds, and `b` in the others. */
+INLINE vec blend(ivec holds, vec a, vec b) { return (vec)((holds & (ivec)a) | (~holds & (ivec)b)); }
+
+/* Floats near 1.5 * 2^23 have no fraction. So adding that to any |x| < 2^22 rounds x to an integer, with ties to even,
+ * and leaves the integer in the sum's lowest bits. */
+#define ROUNDING_BIAS 12582912.0f
+INLINE vec round_to_nearest(vec x) { return (x + ROUNDING_BIAS) - ROUNDING_BIAS; }
+
+/* Load the first `count` lanes, and zeros for the others. `count` may be any number. */
+INLINE vec load_partial(const float *from, int64_t count) {
     if (count >= LANES) return load(from);
     vec x = {0};
     if (count > 0) memcpy(&x, from, count * sizeof(float));
     return x;
 }
 
-INLINE void store_some(float *to, vec x, int64_t count) {
+INLINE void store_partial(float *to, vec x, int64_t count) {
     if (count >= LANES) store(to, x);
     else if (count > 0) memcpy(to, &x, count * sizeof(float));
 }
 
-/* fused(a, b, c) is a * b + c. larger(a, b) is b if either is NaN. Halves are fp16. */
+/* multiply_add(a, b, c) is a * b + c, and vec_max(a, b) is b if either is NaN. */
 #if defined(AVX512)
-INLINE vec fused(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
-INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); }
-INLINE vec from_half(hvec x) { return _mm512_cvtph_ps((__m256i)x); }
-INLINE hvec to_half(vec x) { return (hvec)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE vec multiply_add(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vec vec_max(vec a, vec b) { return _mm512_max_ps(a, b); }
+INLINE vec from_fp16(hvec x) { return _mm512_cvtph_ps((__m256i)x); }
+INLINE hvec to_fp16(vec x) { return (hvec)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 #elif defined(AVX2)
-INLINE vec fused(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
-INLINE vec from_half(hvec x) { return _mm256_cvtph_ps((__m128i)x); }
-INLINE hvec to_half(vec x) { return (hvec)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE vec multiply_add(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vec vec_max(vec a, vec b) { return _mm256_max_ps(a, b); }
+INLINE vec from_fp16(hvec x) { return _mm256_cvtph_ps((__m128i)x); }
+INLINE hvec to_fp16(vec x) { return (hvec)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 #elif defined(NEON)
-INLINE vec fused(vec a, vec b, vec c) { return (vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
-INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
-INLINE vec from_half(hvec x) { return (vec)vcvt_f32_f16((float16x4_t)x); }
-INLINE hvec to_half(vec x) { return (hvec)vcvt_f16_f32((float32x4_t)x); }
+INLINE vec multiply_add(vec a, vec b, vec c) { return (vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
+INLINE vec vec_max(vec a, vec b) { return blend(a > b, a, b); }
+INLINE vec from_fp16(hvec x) { return (vec)vcvt_f32_f16((float16x4_t)x); }
+INLINE hvec to_fp16(vec x) { return (hvec)vcvt_f16_f32((float32x4_t)x); }
 #else
-INLINE vec fused(vec a, vec b, vec c) { return a * b + c; }
-INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
+INLINE vec multiply_add(vec a, vec b, vec c) { return a * b + c; }
+INLINE vec vec_max(vec a, vec b) { return blend(a > b, a, b); }
 
-INLINE vec from_half(hvec x) {
-    const uvec bits = __builtin_convertvector(x, uvec), rest = (bits & 0x7fff) << 13;
-    const uvec special = (uvec)(rest >= 0x0f800000) & 0x7f800000;
-    return (vec)((uvec)((vec)rest * 0x1p112f) | special | (bits & 0x8000) << 16);
+INLINE vec from_fp16(hvec x) {
+    const uvec bits = __builtin_convertvector(x, uvec);
+    /* Move the exponent and the fraction to their places in fp32. A product then corrects the exponent's bias. */
+    const uvec magnitude = (bits & 0x7fff) << 13;
+    const uvec infinite_or_nan = (uvec)(magnitude >= 0x0f800000) & 0x7f800000;
+    const uvec sign = (bits & 0x8000) << 16;
+    return (vec)((uvec)((vec)magnitude * 0x1p112f) | infinite_or_nan | sign);
 }
 
-/* Adding 2^13 times the value's own power of two leaves its last 10 bits of precision in the sum's lowest bits. */
-INLINE hvec to_half(vec x) {
-    const vec power = larger((vec)((uvec)x & 0x7f800000), splat(0x1p-14f));
-    const uvec steps = (uvec)(magnitude(x) + power * 0x1p13f) & 0xfff;
-    const uvec finite = ((uvec)power >> 13) - (113 << 10) + steps, special = 0x7c00 | ((uvec)(x != x) & 0x200);
-    const uvec bits = (uvec)choose(magnitude(x) < 65520.0f, (vec)finite, (vec)special);
-    return __builtin_convertvector(bits | ((uvec)x >> 16 & 0x8000), hvec);
+INLINE hvec to_fp16(vec x) {
+    /* Adding 2^13 times the value's own power of two rounds it to fp16's precision, in the sum's lowest bits. */
+    const vec power = vec_max((vec)((uvec)x & 0x7f800000), splat(0x1p-14f));
+    const uvec significand = (uvec)(vec_abs(x) + power * 0x1p13f) & 0xfff;
+    const uvec finite = ((uvec)power >> 13) - (113 << 10) + significand;
+    const uvec infinite_or_nan = 0x7c00 | ((uvec)(x != x) & 0x200);
+    const uvec magnitude = (uvec)blend(vec_abs(x) < 65520.0f, (vec)finite, (vec)infinite_or_nan);
+    const uvec sign = (uvec)x >> 16 & 0x8000;
+    return __builtin_convertvector(magnitude | sign, hvec);
 }
 #endif
 
-INLINE vec smaller(vec a, vec b) { return -larger(-a, -b); }
-INLINE vec clamp(vec x, float low, float high) { return larger(splat(low), smaller(splat(high), x)); }
+enum { LARGEST_FP16 = 65504 };
 
-/* Lane i of the result is the sum of x[i]'s lanes. */
+INLINE vec vec_min(vec a, vec b) { return -vec_max(-a, -b); }
+INLINE vec clamp(vec x, float low, float high) { return vec_max(splat(low), vec_min(splat(high), x)); }
+
+/* Lane i of the result is the sum of the lanes of x[i]. This may overwrite `x`. */
 #if defined(AVX2)
 INLINE vec sum_each(vec x[LANES]) {
     const __m256 low = _mm256_hadd_ps(_mm256_hadd_ps(x[0], x[1]), _mm256_hadd_ps(x[2], x[3]));
@@ -134,9 +161,11 @@ INLINE vec sum_each(vec x[LANES]) {
 #define SHUFFLE(a, b, lanes) __builtin_shuffle(a, b, (ivec){lanes})
 #endif
 INLINE vec sum_each(vec x[LANES]) {
-    UNROLLED (int i = 0; i < LANES - 1; i++) { /* a tree, whose inner nodes reuse the places of its leaves */
-        const vec a = x[2 * i % LANES], b = x[(2 * i + 1) % LANES];
-        x[i] = SHUFFLE(a, b, EVENS) + SHUFFLE(a, b, ODDS);
+    /* The additions form a binary tree, whose inner nodes reuse the places of its leaves. */
+    UNROLLED (int i = 0; i < LANES - 1; i++) {
+        const vec left = x[2 * i % LANES];
+        const vec right = x[(2 * i + 1) % LANES];
+        x[i] = SHUFFLE(left, right, EVEN_LANES) + SHUFFLE(left, right, ODD_LANES);
     }
     return x[LANES - 2];
 }
@@ -152,85 +181,106 @@ INLINE float largest_lane(vec x) {
 #if defined(AVX512)
     return _mm512_reduce_max_ps(x);
 #else
-    float top = x[0];
-    UNROLLED (int i = 1; i < LANES; i++) top = x[i] > top ? x[i] : top;
-    return top;
+    float largest = x[0];
+    UNROLLED (int i = 1; i < LANES; i++) largest = x[i] > largest ? x[i] : largest;
+    return largest;
 #endif
 }
 
-/* To fp32 accuracy: x = n ln 2 + r, a Taylor series in r, and n added to the exponent. NaN stays NaN. */
+/* e^x to fp32's accuracy, for x clamped to where the result is a normal float. A NaN stays a NaN. */
 INLINE vec exponential(vec x) {
-    static const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+    static const float taylor_terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
     x = clamp(x, -87, 87);
-    const vec biased = fused(x, splat(1.44269504f), splat(12582912.0f + 127)), n = biased - (12582912.0f + 127);
-    const vec r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), x));
+    /* Split x into n ln 2 + rest. The lowest bits of `biased` are n + 127, which is the exponent field of 2^n. */
+    const vec biased = multiply_add(x, splat(1.44269504f), splat(ROUNDING_BIAS + 127));
+    const vec n = biased - (ROUNDING_BIAS + 127);
+    /* ln 2 is subtracted in two parts, of which the first is exact. */
+    const vec rest = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
+    /* The result is e^rest, by its Taylor series, times 2^n. */
     vec sum = splat(1.0f / 5040);
-    UNROLLED (int i = 0; i < 7; i++) sum = fused(sum, r, splat(terms[i]));
+    UNROLLED (int i = 0; i < 7; i++) sum = multiply_add(sum, rest, splat(taylor_terms[i]));
     return sum * (vec)((uvec)biased << 23);
 }
 
 INLINE vec sigmoid(vec x) { return 1.0f / (1.0f + exponential(-x)); }
+INLINE vec silu(vec x) { return x / (1.0f + exponential(-x)); }
 
-/* Integer products. Each lane adds the dot product of four bytes of `w` and four signed bytes of `x`, from -127 up.
+/* ---- Integer dot products ----
  *
- * dot8 takes signed weights, and counts each DOT8_OFFSET higher than it is. dot4 takes weights from 0 to 15. It may
- * keep its sums in 16 bits, which holds eight steps; `widen4` then gives them in 32.
+ * Each lane adds to its sum the dot product of four bytes of `weights` and four bytes of `inputs`. The inputs are
+ * signed, from -127 up.
+ *
+ * - `dot_bytes` takes signed weights, and counts each as DOT_BYTES_OFFSET higher than it is.
+ * - `dot_nibbles` takes weights from 0 to 15. It may keep its sums in 16 bits, which is enough for eight calls.
+ *   `widen_nibble_sums` then gives them in 32 bits.
+ * - EACH_DOT is the kind of loop over such calls that compiles best.
  */
 #if defined(AVX512) && defined(__AVX512VNNI__)
-#define DOT_UNSIGNED(sums, w, x) (ivec) _mm512_dpbusd_epi32((__m512i)(sums), (__m512i)(w), (__m512i)(x))
+#define DOT_UNSIGNED(sums, a, b) (ivec) _mm512_dpbusd_epi32((__m512i)(sums), (__m512i)(a), (__m512i)(b))
 #elif defined(AVX2) && defined(__AVXVNNI__)
-#define DOT_UNSIGNED(sums, w, x) (ivec) _mm256_dpbusd_avx_epi32((__m256i)(sums), (__m256i)(w), (__m256i)(x))
+#define DOT_UNSIGNED(sums, a, b) (ivec) _mm256_dpbusd_avx_epi32((__m256i)(sums), (__m256i)(a), (__m256i)(b))
 #endif
 
 #if defined(DOT_UNSIGNED)
-#define EACH_DOT ROLLED /* unrolled, the sums are reordered, and spill */
-enum { DOT8_OFFSET = 128 };
-INLINE ivec dot8(ivec sums, uvec w, uvec x) { return DOT_UNSIGNED(sums, w ^ 0x80808080, x); }
-INLINE ivec dot4(ivec sums, uvec w, uvec x) { return DOT_UNSIGNED(sums, w, x); }
-INLINE ivec widen4(ivec sums) { return sums; }
+/* VNNI multiplies unsigned with signed bytes. Flipping a weight's top bit adds 128, which makes it unsigned. */
+#define EACH_DOT ROLLED /* In an unrolled loop, gcc reorders the sums and runs out of registers. */
+enum { DOT_BYTES_OFFSET = 128 };
+INLINE ivec dot_bytes(ivec sums, uvec weights, uvec inputs) { return DOT_UNSIGNED(sums, weights ^ 0x80808080, inputs); }
+INLINE ivec dot_nibbles(ivec sums, uvec weights, uvec inputs) { return DOT_UNSIGNED(sums, weights, inputs); }
+INLINE ivec widen_nibble_sums(ivec sums) { return sums; }
+
 #elif defined(AVX512) || defined(AVX2)
+/* Without VNNI, `maddubs` multiplies unsigned with signed bytes, and adds neighbouring products in 16 bits. */
 #if defined(AVX512)
 typedef __m512i Bytes;
 #define X86(name) _mm512_##name
-INLINE Bytes signed_as(Bytes x, Bytes w) { return _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), (Bytes){0}, x); }
+INLINE Bytes apply_signs(Bytes x, Bytes signs) {
+    return _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(signs), (Bytes){0}, x);
+}
 #else
 typedef __m256i Bytes;
 #define X86(name) _mm256_##name
-INLINE Bytes signed_as(Bytes x, Bytes w) { return _mm256_sign_epi8(x, w); }
+INLINE Bytes apply_signs(Bytes x, Bytes signs) { return _mm256_sign_epi8(x, signs); }
 #endif
 #define EACH_DOT UNROLLED
-enum { DOT8_OFFSET = 0 };
+enum { DOT_BYTES_OFFSET = 0 };
 
-/* Hides a sum from the compiler, which would otherwise reorder the additions, and run out of registers. */
+/* Hide a sum from the compiler, which would otherwise reorder the additions and run out of registers. */
 INLINE ivec pinned(ivec sums) {
     __asm__ volatile("" : "+v"(sums));
     return sums;
 }
 
-INLINE ivec widen4(ivec sums) { return (ivec)X86(madd_epi16)((Bytes)sums, X86(set1_epi16)(1)); }
+INLINE ivec widen_nibble_sums(ivec sums) { return (ivec)X86(madd_epi16)((Bytes)sums, X86(set1_epi16)(1)); }
 
-INLINE ivec dot4(ivec sums, uvec w, uvec x) {
-    return pinned((ivec)X86(add_epi16)((Bytes)sums, X86(maddubs_epi16)((Bytes)w, (Bytes)x)));
+INLINE ivec dot_nibbles(ivec sums, uvec weights, uvec inputs) {
+    const Bytes pair_sums = X86(maddubs_epi16)((Bytes)weights, (Bytes)inputs);
+    return pinned((ivec)X86(add_epi16)((Bytes)sums, pair_sums));
 }
 
-/* With an offset, two products could overflow their 16 bits. So the weights' signs move to the inputs. */
-INLINE ivec dot8(ivec sums, uvec w, uvec x) {
-    return pinned(sums + widen4((ivec)X86(maddubs_epi16)(X86(abs_epi8)((Bytes)w), signed_as((Bytes)x, (Bytes)w))));
+/* With an offset, two products could overflow their 16 bits. So the weights' signs move to the inputs instead. */
+INLINE ivec dot_bytes(ivec sums, uvec weights, uvec inputs) {
+    const Bytes signed_inputs = apply_signs((Bytes)inputs, (Bytes)weights);
+    const Bytes pair_sums = X86(maddubs_epi16)(X86(abs_epi8)((Bytes)weights), signed_inputs);
+    return pinned(sums + widen_nibble_sums((ivec)pair_sums));
 }
+
 #else
 #define EACH_DOT ROLLED
-enum { DOT8_OFFSET = 0 };
-INLINE ivec dot8(ivec sums, uvec w, uvec x) {
+enum { DOT_BYTES_OFFSET = 0 };
+INLINE ivec dot_bytes(ivec sums, uvec weights, uvec inputs) {
 #if defined(NEON) && defined(__ARM_FEATURE_DOTPROD)
-    return (ivec)vdotq_s32((int32x4_t)sums, (int8x16_t)w, (int8x16_t)x);
+    return (ivec)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)inputs);
 #else
-    typedef VECTOR(int16_t, 2 * LANES) svec;
-    typedef VECTOR(uint16_t, 2 * LANES) usvec;
-    const svec even = ((svec)((usvec)w << 8) >> 8) * ((svec)((usvec)x << 8) >> 8);
-    const ivec pairs = (ivec)(even + ((svec)w >> 8) * ((svec)x >> 8));
-    return sums + ((ivec)((uvec)pairs << 16) >> 16) + (pairs >> 16);
+    /* Shifts widen the even and the odd bytes to 16 bits, and then the sums of their products to 32. */
+    typedef VECTOR(int16_t, 2 * LANES) Shorts;
+    typedef VECTOR(uint16_t, 2 * LANES) UnsignedShorts;
+    const Shorts even = ((Shorts)((UnsignedShorts)weights << 8) >> 8) * ((Shorts)((UnsignedShorts)inputs << 8) >> 8);
+    const Shorts odd = ((Shorts)weights >> 8) * ((Shorts)inputs >> 8);
+    const ivec pair_sums = (ivec)(even + odd);
+    return sums + ((ivec)((uvec)pair_sums << 16) >> 16) + (pair_sums >> 16);
 #endif
 }
-INLINE ivec dot4(ivec sums, uvec w, uvec x) { return dot8(sums, w, x); }
-INLINE ivec widen4(ivec sums) { return sums; }
+INLINE ivec dot_nibbles(ivec sums, uvec weights, uvec inputs) { return dot_bytes(sums, weights, inputs); }
+INLINE ivec widen_nibble_sums(ivec sums) { return sums; }
 #endif

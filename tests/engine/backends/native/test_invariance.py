@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from diffusion_lfm.engine.backends.native.backend import SQUEEZED_FROM, NativeBackend
+from diffusion_lfm.engine.backends.native.backend import MIN_BF12_PARAMETERS, NativeBackend
 from diffusion_lfm.engine.backends.native.build import kernels
 from diffusion_lfm.engine.drafters.adapter import AdapterDrafter
 from diffusion_lfm.engine.drafters.draft import Draft, rank
@@ -15,7 +15,8 @@ from diffusion_lfm.engine.drafters.pacing import DraftCosts, Pacer
 from diffusion_lfm.engine.model.backbone import Backbone
 from diffusion_lfm.engine.model.batch import ROOT, Segment
 from diffusion_lfm.engine.model.cues import as_text, next_cue
-from diffusion_lfm.engine.model.quantized import BLOCK_BYTES, Blocks, QuantizedLinear
+from diffusion_lfm.engine.model.quantized import Blocks, QuantizedLinear
+from diffusion_lfm.engine.model.weight_formats import FORMATS
 from helpers import ARCHITECTURES, VOCABULARY, tiny_backbone
 
 pytestmark = pytest.mark.cpu
@@ -24,36 +25,38 @@ DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 500.0}
 VARIANTS = {kind: (kind, {}) for kind in ARCHITECTURES} | {
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 2}),
     "qwen3": ("qwen3", {"head_dim": 22}),
+    "no rotary": ("smollm3", {"no_rope_layer_interval": 2}),
     "mistral": ("mistral", {"sliding_window": 18}),
     "dynamic rope": ("llama", {"rope_parameters": DYNAMIC, "max_position_embeddings": 60, "num_hidden_layers": 2}),
     "wide": ("lfm2", {"hidden_size": 256, "intermediate_size": 300, "initializer_range": 0.05}),  # threads share it
     "12 bits": ("lfm2_moe", {"hidden_size": 256, "intermediate_size": 300, "initializer_range": 0.05}),
 }
+QUANTIZED = [name for name, format in FORMATS.items() if format.quantized]
 
 
 def in_blocks(model, kind):
     """Its linear layers become random blocks, as a GGUF file has them."""
     for name, linear in list(model.named_modules()):
         if isinstance(linear, torch.nn.Linear):
-            shape = linear.out_features, -(-linear.in_features // 32), BLOCK_BYTES[kind]
+            shape = linear.out_features, *FORMATS[kind].row_shape(linear.in_features)
             data = torch.randint(256, shape, dtype=torch.uint8)
             data[..., 1] = {"q8_0": 0x18, "q4_0": 0x28, "int4": 0x90}[kind]  # a sane exponent
             model.set_submodule(name, QuantizedLinear(Blocks(kind, data, linear.in_features), linear.bias))
     return model
 
 
-def squeezed(backbone):
-    with patch.dict(SQUEEZED_FROM, {kernels().instruction_set: 0}):
+def with_bf12(backbone):
+    with patch.dict(MIN_BF12_PARAMETERS, {kernels().instruction_set: 0}):
         return NativeBackend(backbone)
 
 
 @functools.cache
 @torch.no_grad()
 def native(name):
-    if name in BLOCK_BYTES:
+    if name in QUANTIZED:
         return NativeBackend(Backbone(in_blocks(tiny_backbone("lfm2", hidden_size=64), name)))
     kind, changes = VARIANTS[name]
-    return (squeezed if name == "12 bits" else NativeBackend)(Backbone(tiny_backbone(kind, **changes)))
+    return (with_bf12 if name == "12 bits" else NativeBackend)(Backbone(tiny_backbone(kind, **changes)))
 
 
 @pytest.fixture
@@ -86,9 +89,9 @@ def among_decoys(rng, cache, tokens):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("name", [*VARIANTS, *BLOCK_BYTES])
+@pytest.mark.parametrize("name", [*VARIANTS, *QUANTIZED])
 def test_logits_have_the_same_bits_in_any_company(name, seed, threads):
-    """Texts go in random chunks through trees, beside each other. The last takes its start from the first's slot."""
+    """Texts go in random chunks through trees, beside each other. The last takes its start from the first's cache."""
     backend, rng = native(name), Random(seed)
     texts = [text_of(rng, 90), text_of(rng, 30), text_of(rng, 50)]
     texts.append(texts[0][:70] + text_of(rng, 20))
@@ -109,13 +112,13 @@ def test_logits_have_the_same_bits_in_any_company(name, seed, threads):
                 assert [best[1] for best in backend.best(backend.logits(output.hidden(at)[path]))] == wanted.argmax(
                     dim=1
                 ).tolist()
-            pool.commit(output, paths)
+            output.commit(paths)
         if len(caches) < len(texts) and caches[0].tokens == texts[0]:
             caches.append(pool.open(texts[-1], caches))
             assert len(caches[-1].tokens) >= 64
 
 
-@pytest.mark.parametrize("name", [*VARIANTS, *BLOCK_BYTES])
+@pytest.mark.parametrize("name", [*VARIANTS, *QUANTIZED])
 def test_silent_rows_change_no_other(name):
     backend, rng = native(name), Random(0)
     texts, pool = {silent: text_of(rng, 20) for silent in (7, 0, 19)}, backend.kv_pool()
@@ -155,10 +158,10 @@ def test_weights_are_held_exactly(held, widened):
 def test_12_bits_hold_the_embeddings_exactly():
     model, text = tiny_backbone("llama", hidden_size=512), list(range(VOCABULARY))
     table = model.get_input_embeddings().weight
-    table[::9, ::251] *= 2.0**-20  # strays
+    table[::9, ::251] *= 2.0**-20  # outliers
     table[5], table[6], table[7, 3] = 0, table[6] * 2.0**-90, 0
-    backend = squeezed(Backbone(model, feature_layers=[0]))
-    assert backend.struct.embedding.table.strays > 0
+    backend = with_bf12(Backbone(model, feature_layers=[0]))
+    assert backend.struct.embedding.table.max_outliers > 0
     assert backend.weight_bytes() < 0.8 * NativeBackend(Backbone(model)).weight_bytes()
     assert torch.equal(backend.forward(backend.batch([Segment(backend.kv_pool().open([]), text)])).states[:, 0], table)
     assert torch.equal(backend.logits(torch.eye(512)), table.T)
@@ -192,7 +195,7 @@ def test_the_heads_loop_in_c_drafts_as_the_one_in_python(shared_model, monkeypat
     with backend.running():
         output = backend.forward(backend.batch([Segment(s, text[:-1]) for s, text in zip(caches, texts, strict=True)]))
         drafter.observe(output)
-        pool.commit(output, [range(len(text) - 1) for text in texts])
+        output.commit([range(len(text) - 1) for text in texts])
         trees = grow()
         monkeypatch.setattr(type(drafter), "_watch", watch)
         lines = grow()

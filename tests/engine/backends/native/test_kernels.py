@@ -12,11 +12,14 @@ from pathlib import Path
 import pytest
 from diffusion_lfm.engine.backends.native import abi
 from diffusion_lfm.engine.backends.native.build import FLAGS, FOLDER, SOURCES
+from diffusion_lfm.engine.model import cues, denoiser, memory
+from diffusion_lfm.engine.model.batch import MASK, ROOT
+from diffusion_lfm.engine.model.weight_formats import FORMATS, GROUP
 
 pytestmark = [pytest.mark.outside, pytest.mark.cpu]
 
 CHECKS = sorted(Path(__file__).with_name("checks").glob("*.c"))
-NAMES = ["products", "best", "halves", "quantize", "checksum", "forests", "faults", "adapter", "pool", "squeeze"]
+NAMES = ["products", "best", "halves", "quantize", "checksum", "forests", "faults", "adapter", "pool", "bf12"]
 # The tests of the backend run the fully optimised build. These must compile quickly.
 STRICT = (*FLAGS, "-O1", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror", f"-I{FOLDER}")
 GCC, ARM_GCC, ZIG = ("gcc",), ("aarch64-linux-gnu-gcc",), (sys.executable, "-m", "ziglang", "cc")
@@ -81,24 +84,69 @@ def test_the_sources_compile_for_windows(tmp_path):
         assert (tmp_path / "o.obj").read_bytes().startswith(b"\x64\x86")  # COFF, for x86-64
 
 
-def test_ctypes_sees_what_the_compiler_sees(tmp_path):
-    header = re.sub(r"/\*.*?\*/", "", (FOLDER / "engine.h").read_text(), flags=re.DOTALL)
-    expected = {"CANDIDATES": abi.CANDIDATES, "DENOISED": abi.DENOISED} | {one.name: one for one in abi.Format}
+HEADER = re.sub(r"/\*.*?\*/", "", (FOLDER / "engine.h").read_text(), flags=re.DOTALL)
+
+
+def assert_in_c(folder, expected):
+    """Have a C program check that each expression has its value."""
+    tests = [f'if (({question}) != {int(answer)}) puts("{question}");' for question, answer in expected.items()]
+    lines = ["#include <stddef.h>", "#include <stdio.h>", '#include "formats.h"', "int main(void) {", *tests, "}"]
+    (folder / "abi.c").write_text("\n".join(lines))
+    execute(*GCC, "-std=c11", "-DPORTABLE", f"-I{FOLDER}", folder / "abi.c", "-o", folder / "abi")
+    assert execute(folder / "abi") == ""
+
+
+def test_python_has_the_value_of_every_constant_in_the_header(tmp_path):
+    expected = {
+        "DONE": 0,
+        "ALIGNMENT": memory.ALIGNMENT,
+        "GROUP": GROUP,
+        "FORMAT_COUNT": len(FORMATS),
+        "MASK": MASK,
+        "ROOT": ROOT,
+        "MATCH_KINDS": abi.MATCH_KINDS,
+        "CANDIDATES": abi.CANDIDATES,
+        "DENOISED": abi.DENOISED,
+    }
+    for enum in (abi.Format, abi.Fault, abi.MixerKind, abi.FeedForwardKind, abi.ProbePlace):
+        expected |= {member.name: member for member in enum}
+    declared = re.findall(r"[A-Z]\w+", " ".join(re.findall(r"enum \{(.*?)\}", HEADER, re.DOTALL)))
+    assert sorted(declared) == sorted(expected)
+    assert_in_c(tmp_path, expected)
+
+    assert set(abi.FAULT_CAUSES) == set(abi.Fault)
+    for fault, cause in abi.FAULT_CAUSES.items():
+        assert fault.name.removeprefix("BAD_").replace("_", " ") in cause.upper()
+    assert f"#define MATCH_LENGTHS {', '.join(map(str, cues.MATCH_LENGTHS))}\n" in HEADER
+    assert 2 * len(cues.MATCH_LENGTHS) + 2 == abi.MATCH_KINDS
+    assert denoiser.DENOISED == abi.DENOISED
+    assert cues.Cue._fields == tuple(name for name, _ in abi.Cue._fields_)
+
+
+def test_the_two_tables_of_weight_formats_agree(tmp_path):
+    expected = {}
+    for name, format in FORMATS.items():
+        expected[f"TRAITS[{name.upper()}].block_size"] = format.block_size
+        expected[f"TRAITS[{name.upper()}].block_bytes"] = format.block_bytes
+        expected[f"is_integer({name.upper()})"] = format.quantized
+        assert format.block_size % GROUP == 0 and format.block_size.bit_count() == 1
+    assert_in_c(tmp_path, expected)
+
+
+def test_ctypes_sees_the_structures_that_the_compiler_sees(tmp_path):
     kinds = {abi.Size: 1, abi.Real: 2}
-    for name in re.findall(r"typedef struct \{.*?\} (\w+);", header, re.DOTALL):
+    expected = {}
+    for name in re.findall(r"typedef struct \{.*?\} (\w+);", HEADER, re.DOTALL):
         struct = getattr(abi, name)
         expected[f"sizeof({name})"] = ctypes.sizeof(struct)
         for field, kind in struct._fields_:
             expected[f"offsetof({name}, {field})"] = getattr(struct, field).offset
             expected[f"_Generic(({name}){{0}}.{field}, int64_t: 1, double: 2, default: 0)"] = kinds.get(kind, 0)
-    for code, word in {-1: "token", -2: "parent", -3: "cell", -4: "position", -5: "segment"}.items():
-        assert word in abi.FAULTS[code]
-        expected[f"BAD_{word.upper()}"] = code
-    assert len(set(re.findall(r"BAD_\w+", header))) == len(abi.FAULTS)
-    lines = [f'_Static_assert({question} == {int(answer)}, "abi.py differs");' for question, answer in expected.items()]
-    (tmp_path / "abi.c").write_text("\n".join(["#include <stddef.h>", '#include "engine.h"', *lines]))
-    execute(*GCC, "-std=c11", f"-I{FOLDER}", "-fsyntax-only", tmp_path / "abi.c")
+    assert_in_c(tmp_path, expected)
 
-    declared = {name: own.split(",") for name, own in re.findall(r"API int64_t (\w+)\((.*?)\);", header, re.DOTALL)}
-    found = {name: ["*" not in one for one in own if "Resources" not in one] for name, own in declared.items()}
-    assert found == {name: [one is abi.Size for one in own] for name, own in abi.FUNCTIONS.items()}
+
+def test_ctypes_knows_which_parameters_are_pointers():
+    declared = {}
+    for name, parameters in re.findall(r"API int64_t (\w+)\((.*?)\);", HEADER, re.DOTALL):
+        declared[name] = ["*" in parameter for parameter in parameters.split(",")]
+    assert declared == {name: [kind is not abi.Size for kind in kinds] for name, kinds in abi.FUNCTIONS.items()}

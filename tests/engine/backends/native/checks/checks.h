@@ -50,7 +50,7 @@ typedef struct {
 
 /* Packs random weights of the format and the shape that `p` has. Its outputs are about as large as its inputs. */
 Matrix random_matrix(Projection p);
-Projection squeezed(Projection wide);
+Projection as_bf12(Projection bf16);
 
 /* One row through matrix number `index`. If not NULL, `slack` gets how far fp32 may be from each output. */
 void apply(const Matrix *m, int64_t index, const double *x, double *y, double *slack);
@@ -59,5 +59,13 @@ void rms_norm(double *x, int64_t width, const float *weight, double eps);
 /* [length][2][pairs] */
 float *angle_table(int64_t length, int64_t pairs);
 
-void check_products(void), check_best(void), check_halves(void), check_quantize(void), check_checksum(void);
-void check_squeeze(void), check_forests(void), check_faults(void), check_adapter(void), check_pool(void);
+void check_products(void);
+void check_best(void);
+void check_halves(void);
+void check_quantize(void);
+void check_checksum(void);
+void check_bf12(void);
+void check_forests(void);
+void check_faults(void);
+void check_adapter(void);
+void check_pool(void);

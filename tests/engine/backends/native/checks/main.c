@@ -7,7 +7,7 @@ static const struct {
 } checks[] = {
     {"products", check_products}, {"best", check_best},       {"halves", check_halves}, {"quantize", check_quantize},
     {"checksum", check_checksum}, {"forests", check_forests}, {"faults", check_faults}, {"adapter", check_adapter},
-    {"pool", check_pool},         {"squeeze", check_squeeze},
+    {"pool", check_pool},         {"bf12", check_bf12},
 };
 
 int main(int count, char **names) {

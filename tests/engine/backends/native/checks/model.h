@@ -3,17 +3,32 @@
 
 #include "checks.h"
 
-enum { DEPTH = 3, VOCABULARY = 53, POSITIONS = 160, CELLS = 400 };
+enum { DEPTH = 3, VOCABULARY = 53, POSITIONS = 160, KV_SLOTS = 400 };
 
 typedef struct {
     const char *mixers; /* a letter for each layer: (a)ttention, with the (w)indow or (n)o rotary, (c)onvolution */
     Format format;
-    int64_t hidden, heads, kv_heads, dim, pairs, window, kernel, experts, chosen;
-    int half, by_row, extras; /* the extras are biases, gates, and norms of heads and of the blocks' outputs */
+    int64_t hidden;
+    int64_t heads;
+    int64_t kv_heads;
+    int64_t dim;
+    int64_t pairs;
+    int64_t window;
+    int64_t kernel;
+    int64_t experts;
+    int64_t chosen;
+    int half; /* If set, keys and values are stored in fp16. */
+    int by_row;
+    int extras; /* If set, there are biases, gates, and norms of heads and of the blocks' outputs. */
 } Design;
 
 typedef struct {
-    Matrix into, gate, out, router, up, down;
+    Matrix into;
+    Matrix gate;
+    Matrix out;
+    Matrix router;
+    Matrix up;
+    Matrix down;
 } Weights;
 
 typedef struct {
@@ -27,17 +42,21 @@ typedef struct {
     int64_t convolutions;
 } Model;
 
-/* All layers but the second are tapped. */
+/* All layers but the second are feature layers. */
 enum { STATES = DEPTH };
 Model *random_model(Design design);
 
 /* A token, with all that later ones read of it. */
 typedef struct Node {
     const struct Node *parent;
-    int64_t token, position, silent;
-    const float *given;
-    double *x, *mixed[DEPTH], *states; /* `mixed` has queries, keys and values, or a convolution's three parts */
-    const float *found;                /* the engine's states */
+    int64_t token;
+    int64_t position;
+    int64_t silent;
+    const float *embedding; /* For a token below MASK. */
+    double *x;
+    double *mixed[DEPTH]; /* Queries, keys and values, or a convolution's three parts. */
+    double *states;
+    const float *computed; /* the engine's states */
 } Node;
 
 /* Read new nodes, of which the last `canvas` also see each other. */

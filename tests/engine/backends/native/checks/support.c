@@ -3,21 +3,21 @@
 #include "checks.h"
 
 _Thread_local Resources resources;
-static _Thread_local void **held;
-static _Thread_local int64_t held_count;
+static _Thread_local void **allocations;
+static _Thread_local int64_t allocation_count;
 static _Thread_local uint64_t state = 1;
 
 void *reserve(int64_t bytes) {
     void *memory;
     REQUIRE(!posix_memalign(&memory, 64, bytes ? bytes : 1), "out of memory");
-    held = realloc(held, (held_count + 1) * sizeof *held);
-    return held[held_count++] = memset(memory, 0xff, bytes);
+    allocations = realloc(allocations, (allocation_count + 1) * sizeof *allocations);
+    return allocations[allocation_count++] = memset(memory, 0xff, bytes);
 }
 
 void release(void) {
-    while (held_count) free(held[--held_count]);
-    free(held);
-    held = NULL;
+    while (allocation_count) free(allocations[--allocation_count]);
+    free(allocations);
+    allocations = NULL;
 }
 
 int64_t offer(int64_t bytes) {
@@ -42,34 +42,46 @@ int64_t *shuffled(int64_t count) {
     int64_t *order = NEW(int64_t, count);
     EACH (i, count) {
         const int64_t other = below(i + 1);
-        order[i] = order[other], order[other] = i;
+        order[i] = order[other];
+        order[other] = i;
     }
     return order;
 }
 
 double from_fp16(uint16_t bits) {
-    const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+    const int exponent = bits >> 10 & 31;
+    const int fraction = bits & 1023;
     const double finite = exponent ? ldexp(1024 + fraction, exponent - 25) : ldexp(fraction, -24);
-    return (bits >> 15 ? -1 : 1) * (exponent < 31 ? finite : fraction ? NAN : INFINITY);
+    const double special = fraction ? NAN : INFINITY;
+    const double magnitude = exponent < 31 ? finite : special;
+    return bits >> 15 ? -magnitude : magnitude;
 }
 
 int64_t bytes_of_block(Format format) {
-    return format == F32 ? 4 * GROUP : format < Q8_0 ? 2 * GROUP : format == Q8_0 ? 2 + GROUP : 2 + GROUP / 2;
+    switch (format) {
+    case F32: return 4 * GROUP;
+    case Q8_0: return 2 + GROUP;
+    case Q4_0:
+    case INT4: return 2 + GROUP / 2;
+    default: return 2 * GROUP;
+    }
 }
 
 void decode_block(Format format, const uint8_t *block, double weights[GROUP]) {
     const uint16_t header = block[0] | block[1] << 8;
     const double scale = format == INT4 ? ldexp(32 + (header >> 6 & 31), (header >> 11) - 29) : from_fp16(header);
     EACH (k, GROUP) {
-        float wide = 0;
-        if (format == F32) memcpy(&wide, block + 4 * k, 4);
-        if (format == BF16) memcpy((uint8_t *)&wide + 2, block + 2 * k, 2);
         const int nibble = block[2 + k % 16] >> k / 16 * 4 & 15;
-        weights[k] = format == F16    ? from_fp16(block[2 * k] | block[2 * k + 1] << 8)
-                     : format == Q8_0 ? scale * (int8_t)block[2 + k]
-                     : format == Q4_0 ? scale * (nibble - 8)
-                     : format == INT4 ? scale * (nibble - (header & 63) / 4.0)
-                                      : wide;
+        float value = 0;
+        if (format == F32) memcpy(&value, block + 4 * k, 4);
+        if (format == BF16) memcpy((uint8_t *)&value + 2, block + 2 * k, 2);
+        switch (format) {
+        case F16: weights[k] = from_fp16(block[2 * k] | block[2 * k + 1] << 8); break;
+        case Q8_0: weights[k] = scale * (int8_t)block[2 + k]; break;
+        case Q4_0: weights[k] = scale * (nibble - 8); break;
+        case INT4: weights[k] = scale * (nibble - (header & 63) / 4.0); break;
+        default: weights[k] = value;
+        }
     }
 }
 
@@ -87,42 +99,47 @@ static void random_block(Format format, int exponent, int64_t used, uint8_t *blo
     }
     memset(block, 0, bytes_of_block(format));
     EACH (k, used < GROUP ? used : GROUP) {
-        const float value = ldexp(uniform(), exponent - (below(16) ? 0 : below(20))); /* some are strays in BF12 */
+        const float value = ldexp(uniform(), exponent - (below(16) ? 0 : below(20))); /* some are outliers in BF12 */
         if (format == F32) memcpy(block + 4 * k, &value, 4);
         if (format == BF16) memcpy(block + 2 * k, (const uint8_t *)&value + 2, 2);
         if (format == F16) memcpy(block + 2 * k, &(uint16_t){random_fp16(exponent - 1 - below(3))}, 2);
     }
 }
 
-Projection squeezed(Projection wide) {
-    Projection narrow = wide;
-    narrow.format = BF12;
-    RUN(1 + below(3), count_strays, &wide, &narrow.strays);
-    narrow.panels = reserve(packed_bytes(&narrow));
-    RUN(1 + below(3), squeeze, &wide, &narrow);
-    return narrow;
+Projection as_bf12(Projection bf16) {
+    Projection bf12 = bf16;
+    bf12.format = BF12;
+    RUN(1 + below(3), count_outliers, &bf16, &bf12.max_outliers);
+    bf12.panels = reserve(packed_bytes(&bf12));
+    RUN(1 + below(3), encode_bf12, &bf16, &bf12);
+    return bf12;
 }
 
 Matrix random_matrix(Projection p) {
     if (p.format == BF12) {
         p.format = BF16;
-        const Matrix wide = random_matrix(p);
-        return (Matrix){squeezed(wide.p), wide.weights};
+        const Matrix bf16 = random_matrix(p);
+        return (Matrix){as_bf12(bf16.p), bf16.weights};
     }
-    p.count = p.count ? p.count : 1;
-    const int64_t rows = p.outputs * (1 + p.gated), groups = (p.inputs + GROUP - 1) / GROUP;
-    const int64_t size = bytes_of_block(p.format), cut = below(rows + 1);
+    p.matrices = p.matrices ? p.matrices : 1;
+    const int64_t rows = p.outputs * (1 + p.gated);
+    const int64_t groups = (p.inputs + GROUP - 1) / GROUP;
+    const int64_t size = bytes_of_block(p.format);
+    const int64_t cut = below(rows + 1);
     p.panels = memset(reserve(packed_bytes(&p)), 0, packed_bytes(&p));
-    const Matrix m = {p, NEW(double, (p.count * rows) * p.inputs)};
+    const Matrix m = {p, NEW(double, (p.matrices * rows) * p.inputs)};
     /* In two parts, as matrices that stand side by side are. The second has an order. */
-    EACH (part, 2 * p.count) {
-        const int64_t first = part % 2 ? cut : 0, count = part % 2 ? rows - cut : cut;
+    EACH (part, 2 * p.matrices) {
+        const int64_t first = part % 2 ? cut : 0;
+        const int64_t count = part % 2 ? rows - cut : cut;
         const int64_t *order = part % 2 ? shuffled(count) : NULL;
         uint8_t *blocks = reserve(count * groups * size);
         EACH (i, count * groups) {
-            const int64_t row = order ? order[i / groups] : i / groups, k = i % groups * GROUP;
+            const int64_t row = order ? order[i / groups] : i / groups;
+            const int64_t k = i % groups * GROUP;
             uint8_t *block = blocks + (row * groups + i % groups) * size;
-            double weights[GROUP], *to = m.weights + (part / 2 * rows + first + i / groups) * p.inputs + k;
+            double weights[GROUP];
+            double *to = m.weights + (part / 2 * rows + first + i / groups) * p.inputs + k;
             random_block(p.format, 1 - ilogb(p.inputs) / 2, p.inputs - k, block);
             decode_block(p.format, block, weights);
             EACH (j, p.inputs - k < GROUP ? p.inputs - k : GROUP) to[j] = weights[j];
@@ -146,29 +163,45 @@ static void round_inputs(double *x, int64_t width, double *doubts) {
         for (int64_t k = first; k < end; k++) step = fmax(step, fabs(x[k]) / 127);
         for (int64_t k = first; k < end && step; k++) {
             const double steps = x[k] / step;
-            doubts[k] = fabs(steps - rint(steps)) > 0.4999 ? step : 0, x[k] = rint(steps) * step;
+            doubts[k] = fabs(steps - rint(steps)) > 0.4999 ? step : 0;
+            x[k] = rint(steps) * step;
         }
     }
 }
 
-void apply(const Matrix *m, int64_t index, const double *given, double *y, double *slack) {
+void apply(const Matrix *m, int64_t index, const double *row, double *y, double *slack) {
     const Projection *p = &m->p;
-    const int64_t inputs = p->inputs, outputs = p->outputs, rows = outputs * (1 + p->gated);
-    double x[inputs], doubts[inputs], sums[rows], slacks[rows];
-    EACH (k, inputs) x[k] = given[k], doubts[k] = 0;
+    const int64_t inputs = p->inputs;
+    const int64_t outputs = p->outputs;
+    const int64_t rows = outputs * (1 + p->gated);
+    double x[inputs];
+    double doubts[inputs];
+    double sums[rows];
+    double slacks[rows];
+    EACH (k, inputs) {
+        x[k] = row[k];
+        doubts[k] = 0;
+    }
     if (p->normed) rms_norm(x, inputs, NULL, p->eps);
     EACH (k, p->gain ? inputs : 0) x[k] *= p->gain[k];
     if (p->format >= Q8_0) round_inputs(x, inputs, doubts);
     EACH (j, rows) {
         const double *w = m->weights + (index * rows + j) * inputs;
-        double sum = p->bias ? p->bias[j] : 0, size = fabs(sum), doubt = 0;
+        double sum = p->bias ? p->bias[j] : 0;
+        double size = fabs(sum);
+        double doubt = 0;
         EACH (k, inputs) sum += w[k] * x[k];
         /* A zero point is subtracted after the products, so a weight of 0 has an error too. */
-        EACH (k, slack ? inputs : 0) size += (fabs(w[k]) + 0.1) * fabs(x[k]), doubt += fabs(w[k]) * doubts[k];
-        sums[j] = sum, slacks[j] = 2e-6 * size + doubt;
+        EACH (k, slack ? inputs : 0) {
+            size += (fabs(w[k]) + 0.1) * fabs(x[k]);
+            doubt += fabs(w[k]) * doubts[k];
+        }
+        sums[j] = sum;
+        slacks[j] = 2e-6 * size + doubt;
     }
     EACH (j, outputs) {
-        const double gate = sums[j], gate_slack = slacks[j];
+        const double gate = sums[j];
+        const double gate_slack = slacks[j];
         y[j] = p->gated ? gate / (1 + exp(-gate)) * sums[outputs + j] : gate;
         if (!slack) continue;
         slack[j] = gate_slack;
@@ -181,7 +214,8 @@ float *angle_table(int64_t length, int64_t pairs) {
     EACH (position, length)
         EACH (d, pairs) {
             const double angle = position * pow(100, -(double)d / pairs);
-            table[position * 2 * pairs + d] = cos(angle), table[(position * 2 + 1) * pairs + d] = sin(angle);
+            table[position * 2 * pairs + d] = cos(angle);
+            table[(position * 2 + 1) * pairs + d] = sin(angle);
         }
     return table;
 }
