@@ -72,7 +72,7 @@ class NativeStack:
     def _store_addresses(self, pool: KVPool) -> Any:
         """The array for `abi.Batch.stores`. A pool can shrink and grow back, so only its generation shows a move."""
         known = self._stores.get(pool)
-        if known is not None and known.generation == pool.capacity:
+        if known is not None and known.generation == pool.generation:
             return known.addresses
         addresses = (abi.Address * len(self.shapes))()
         for index, shape in enumerate(self.shapes):
@@ -81,7 +81,7 @@ class NativeStack:
             expect("a KV store's dtype", store.dtype, self.kv_dtype)
             expect("whether a KV store is contiguous and on the CPU", store.is_contiguous() and store.is_cpu, True)
             addresses[index] = store.data_ptr()
-        self._stores[pool] = _StoreAddresses(pool.capacity, addresses)
+        self._stores[pool] = _StoreAddresses(pool.generation, addresses)
         return addresses
 
     def describe(self, batch: Batch) -> Any:
