@@ -1,0 +1,66 @@
+"""Loading the compiled engine where the cache or the temporary folder may not run programs, or can't be written."""
+
+import ctypes
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from diffusion_lfm.engine.backends.native import build
+
+pytestmark = pytest.mark.cpu
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """An empty cache and a temporary folder. Libraries in the folders of `noexec` fail to load, as on such a disk."""
+    usual = build.kernels()
+    library = Path(usual.library._name).read_bytes()
+    state = SimpleNamespace(cache=tmp_path / "cache", temporary=tmp_path / "temporary", noexec=[], compilations=0)
+    state.temporary.mkdir()
+    state.checksum = usual.checksum(torch.arange(9))
+    load_library = ctypes.CDLL
+
+    def load_unless_noexec(path):
+        if any(Path(path).is_relative_to(folder) for folder in state.noexec):
+            raise OSError(f"{path}: failed to map segment from shared object")
+        return load_library(path)
+
+    def compile_quickly(*command):
+        state.compilations += 1
+        Path(command[command.index("-o") + 1]).write_bytes(library)
+
+    monkeypatch.setenv("DIFFUSION_LFM_CACHE", str(state.cache))
+    monkeypatch.setattr(tempfile, "tempdir", str(state.temporary))
+    monkeypatch.setattr(ctypes, "CDLL", load_unless_noexec)
+    monkeypatch.setattr(build, "_run", compile_quickly)
+    monkeypatch.setattr(build, "_load", build._load.__wrapped__)  # Each call is a new start.
+    return state
+
+
+@pytest.mark.parametrize("noexec", ["cache", "temporary"])
+def test_one_folder_that_runs_programs_is_enough(machine, noexec):
+    machine.noexec = [getattr(machine, noexec)]
+    for _ in range(2):
+        assert build.kernels().checksum(torch.arange(9)) == machine.checksum
+    assert machine.compilations == 1
+    assert not list(machine.temporary.iterdir())
+
+
+@pytest.mark.parametrize("cache", ["noexec", "unwritable"])
+def test_without_such_a_folder_the_error_names_the_cause_and_the_cure(machine, cache):
+    machine.noexec = [machine.temporary]
+    if cache == "noexec":
+        machine.noexec.append(machine.cache)
+    else:
+        machine.cache.write_text("a file is in the folder's place")
+    with pytest.raises(RuntimeError, match=r"failed to map segment.*noexec.*DIFFUSION_LFM_CACHE or TMPDIR"):
+        build.kernels()
+    assert build.working_kernels() is None
+
+
+def test_a_missing_temporary_folder_is_named(machine):
+    machine.temporary.rmdir()
+    with pytest.raises(RuntimeError, match=r"can't be compiled in a temporary folder.*Set TMPDIR"):
+        build.kernels()
