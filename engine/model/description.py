@@ -178,13 +178,6 @@ def describe_layers(
     return [_layer(layer, architecture.layer(config, index), shapes.get(index)) for index, layer in enumerate(layers)]
 
 
-def describe_layer(module: Any, shape: AttentionShape | None) -> Layer:
-    mixer = module.self_attn if shape else module.conv
-    architecture = find_architecture(mixer.config)
-    assert architecture is not None
-    return _layer(module, architecture.layer(mixer.config, mixer.layer_idx), shape)
-
-
 def norm(module: Any) -> Norm:
     """Describe one of transformers' RMS norms."""
     return Norm(module.weight.detach(), module.variance_epsilon)

@@ -13,6 +13,8 @@ import pytest
 import torch
 from diffusion_lfm.engine.hub.loading import Source
 from gguf_files import Type, gguf, load_gguf, small_backbone, write
+from helpers import ARCHITECTURES
+from llama_cpp_cases import converted_file
 
 pytestmark = [
     pytest.mark.cpu,
@@ -113,17 +115,24 @@ def test_no_room_for_the_converted_copy(tmp_path, monkeypatch):
         load_gguf(file)
 
 
-@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+@pytest.mark.parametrize("kind", ["llama", "lfm2", "lfm2_moe", "lfm3"])
 def test_a_fuzzed_header_is_refused_or_runs(tmp_path, kind):
-    layers = {"layer_types": ["conv", "full_attention"]} if kind == "lfm2" else {}
-    file = write(tmp_path / "a.gguf", small_backbone(kind, num_hidden_layers=2, **layers), ["Q4_0", "F16", "Q5_0"])
+    if kind not in ARCHITECTURES:
+        pytest.skip(f"this transformers has no {kind}")
+    if kind in ("llama", "lfm2"):
+        layers = {"layer_types": ["conv", "full_attention"]} if kind == "lfm2" else {}
+        file = write(tmp_path / "a.gguf", small_backbone(kind, num_hidden_layers=2, **layers), ["Q4_0", "F16", "Q5_0"])
+    else:
+        file = converted_file(kind, "q8_0")
     reader, content, rng, outcomes = gguf.GGUFReader(file), file.read_bytes(), Random(0), Counter()
-    fields = [*reader.fields.values(), *(tensor.field for tensor in reader.tensors)]
+    fields, trials = [*reader.fields.values(), *(tensor.field for tensor in reader.tensors)], 300
+    if kind in ("lfm2_moe", "lfm3"):  # only their own metadata adds to the other two
+        fields, trials = [field for field in reader.fields.values() if field.name.startswith("lfm")], 100
     # Where each count, type, size, offset and value lies. A long array is represented by its start.
     places = [(part.ctypes.data - reader.data.ctypes.data, part.itemsize) for one in fields for part in one.parts[:8]]
     Source.at(file, None, {}).model()  # so that imports are not counted
     tracemalloc.start()
-    for i in range(300):
+    for i in range(trials):
         broken = bytearray(content)
         for at, size in rng.sample(places, rng.choice([1, 1, 2])):
             old = int.from_bytes(broken[at : at + size], "little")
@@ -140,4 +149,4 @@ def test_a_fuzzed_header_is_refused_or_runs(tmp_path, kind):
         path.unlink()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert outcomes["refused"] > 150 and outcomes["ran"] > 10 and peak < 20 << 20
+    assert outcomes["refused"] > trials / 2 and outcomes["ran"] > trials / 30 and peak < 20 << 20
