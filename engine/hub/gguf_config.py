@@ -123,7 +123,6 @@ def _shared_settings(header: Header, metadata: _Metadata) -> dict[str, Any]:
     if head_dim % 2 or head_dim != metadata.count("rope.dimension_count", head_dim):
         raise unsupported("a partial rotary embedding")
     vocab_size = embedding.shape[0]
-    end_ids = end_of_generation_ids(header, vocab_size)
     return {
         "vocab_size": vocab_size,
         "hidden_size": hidden_size,
@@ -136,7 +135,14 @@ def _shared_settings(header: Header, metadata: _Metadata) -> dict[str, Any]:
         "rope_parameters": metadata.rope,
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "bos_token_id": special_id(header, "bos", vocab_size),
-        "eos_token_id": end_ids[0] if len(end_ids) == 1 else end_ids or None,
+        "eos_token_id": _as_eos_setting(end_of_generation_ids(header, vocab_size)),
         "pad_token_id": special_id(header, "padding", vocab_size),
         "dtype": "float32",
     }
+
+
+def _as_eos_setting(ids: list[int]) -> int | list[int] | None:
+    """Configs hold a list only for several ids."""
+    if len(ids) > 1:
+        return ids
+    return ids[0] if ids else None
