@@ -187,6 +187,8 @@ def _map_literals(source: str, change: Callable[[str], str]) -> str:
         elif kind == "string":
             literal = piece[1:-1].encode("ascii", "backslashreplace").decode("unicode-escape")  # as Jinja reads it
             pieces.append(repr(change(literal)))
+        elif piece.startswith(("{%-", "{{-", "{#-")):
+            pieces.append(" " + piece)  # the lexer drops the space before such a tag, which may follow a brace
         else:
             pieces.append(piece)
     return "".join(pieces)

@@ -29,6 +29,7 @@ TEMPLATES = {
     "chatml": CHATML,
     "built": "{% for m in messages %}{{ '<|' + m.role + '|>\n' + m.content | trim + '<|' ~ 'end|>' }}{% endfor %}"
     "{{ '\\u003c|assistant|>' }}",
+    "braces": "{\n {%- for m in messages %}{ {{- m.content }}{ {#- note #}{% raw %}{{<|end|>}}{% endraw %}{% endfor %}",
     "quoting": "{{ bos_token }}{{ tools | string }}\n{% for m in messages %}\n  {% if m.content %}\n"
     "<|im_start|>{{ m.content | tojson(ensure_ascii=true) }}{{ eos_token }}\n  {% endif %}\n{% endfor -%}  \n",
 } | {file.stem: file.read_text() for file in sorted((ROOT.parent / "shared/data/published").glob("*.jinja"))}
