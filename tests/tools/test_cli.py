@@ -10,7 +10,7 @@ from diffusion_lfm.tools.benchmarks.sizes import pass_bytes
 from diffusion_lfm.tools.chat import MAX_CHARACTERS, prompt_ids, user
 from diffusion_lfm.tools.cli import batch
 from diffusion_lfm.tools.cli.main import main
-from helpers import CONFORMANCE, tiny_backbone, tiny_tokenizer
+from helpers import CONFORMANCE, new_tokens, tiny_backbone, tiny_tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -27,6 +27,15 @@ def test_a_prompt_from_an_argument_or_stdin(cli, expected):
     for args, stdin in ((["Hi"], b""), ([], b"Hi\n"), (["-"], "Hi\r\n".encode("utf-16"))):
         out, err = cli("generate", *args, "--max-new-tokens", 8, stdin=stdin)
         assert out == expected(user("Hi")) + "\n" and "8 tokens" in err
+
+
+@pytest.mark.parametrize("name", ["frequency_penalty", "presence_penalty", "repetition_penalty"])
+def test_a_sampling_flag_reaches_generate(cli, lfm, tok, name):
+    prompt = prompt_ids(tok, user("Hi"))
+    plain, penalised = (new_tokens(lfm, prompt, max_new_tokens=64, **options) for options in ({}, {name: 2.0}))
+    assert plain != penalised
+    out = cli("generate", "Hi", "--max-new-tokens", 64, f"--{name.replace('_', '-')}", 2).out
+    assert out == tok.decode(penalised, skip_special_tokens=True) + "\n"
 
 
 def test_show_steps_draws_on_stderr(cli):

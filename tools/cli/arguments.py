@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...engine.decode.options import CONFIDENCES, METHODS
+from ...engine.decode.params import SAMPLING_OPTIONS
 from .. import SHIPPED
 from ..benchmarks import arguments as benchmark_arguments
 from ..serve import command as serve_command
 from ..training.recipe import NO_THINK_HELP, Recipe
 
-SAMPLING_FLAGS = ("top_k", "top_p", "min_p", "repetition_penalty", "no_repeat_ngram_size")
+SAMPLING_FLAGS = [name for name, option in SAMPLING_OPTIONS.items() if option.kind in (int, float)]
+"""Each sampling option that is a single number has a flag."""
 
 
 def build_parser() -> ArgumentParser:
@@ -104,11 +106,9 @@ def _sampling_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("sampling").add_argument
     add("--temperature", type=float, metavar="T", help="above 0 samples (default: greedy)")
     add("--seed", type=int, metavar="N", help="repeats a sampled answer")
-    add("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
-    add("--top-p", type=float, metavar="P", help="sample among the likeliest tokens that add up to P")
-    add("--min-p", type=float, metavar="P", help="sample among the tokens at least P times as likely as the best")
-    add("--repetition-penalty", type=float, metavar="X", help="above 1 discourages tokens already used")
-    add("--no-repeat-ngram-size", type=int, metavar="N", help="never repeat N tokens in a row")
+    for name in SAMPLING_FLAGS:
+        option = SAMPLING_OPTIONS[name]
+        add(_flag(name), type=option.kind, metavar="N" if option.kind is int else "X", help=option.help)
 
 
 def _generate_flags(parser: ArgumentParser) -> None:
