@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from .weight_formats import FORMATS, GROUP, WeightFormat
 
-BLOCK_BYTES = {name: format.block_bytes for name, format in FORMATS.items() if format.quantized}
 PIECE = 1 << 20
 """The most weights that a product widens to fp32 at a time."""
 

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 from diffusion_lfm.engine import runtime
+from diffusion_lfm.engine.backends.native.backend import NativeBackend
+from diffusion_lfm.engine.model.backbone import Backbone
 from diffusion_lfm.engine.model.batch import MASK, ROOT, Segment
 from helpers import PROMPT, VOCABULARY, backbone_tokens, load, new_tokens, python, run, tiny_backbone, wrap
 
@@ -168,3 +170,32 @@ def test_ziglang_alone_builds_the_engine(adapter_folder, monkeypatch, tmp_path):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     assert run(model).stats["path"] == "compiled" and new_tokens(model) == backbone_tokens(model)
+
+
+def test_a_pool_that_shrinks_and_grows_back_to_its_old_capacity_keeps_its_keys():
+    backend = NativeBackend(Backbone(tiny_backbone("lfm2")))
+
+    def read(cache, tokens):
+        with backend.running():
+            output = backend.forward(backend.batch([Segment(cache, tokens)]))
+            output.commit([range(len(tokens))])
+        return output.hidden(0)[-1]
+
+    pool = backend.kv_pool()
+    scrap = pool.open([], expected=200)
+    read(scrap, [7, 8, 9])
+    cache = pool.open([], expected=200)
+    read(cache, list(PROMPT))
+    capacity = pool.capacity
+    old_stores = list(pool.stores.values())  # They stay allocated, so a stale address would read their NaNs.
+    del scrap
+    with backend.running():
+        pool.shrink()
+    assert pool.capacity < capacity
+    other = pool.open([], expected=capacity - pool.capacity)
+    pool.reserve(other, capacity - pool.capacity)
+    assert pool.capacity == capacity
+    with backend.running():
+        for store in old_stores:
+            store.fill_(torch.nan)
+    assert torch.equal(read(cache, [5]), read(backend.kv_pool().open([]), [*PROMPT, 5]))
