@@ -124,7 +124,7 @@ def _sentencepiece(header: Header) -> Tokenizer:
     merges = _implied_merges(pieces, vocabulary)
     backend = Tokenizer(BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
 
-    normalizing = [normalizers.Replace(" ", _SPACE_MARK)]
+    normalizing: list[Any] = [normalizers.Replace(" ", _SPACE_MARK)]
     decoding = [decoders.Replace(_SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
     if header.get("tokenizer.ggml.add_space_prefix", bool, True):
         normalizing.insert(0, normalizers.Prepend(_SPACE_MARK))
