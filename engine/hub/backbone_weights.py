@@ -42,7 +42,7 @@ class StoredBackbone:
             check_by_trial_load(self.auto_class, repository, hub, config, self.files[0].parent)
 
     def _map_tensors(self) -> dict[str, Tensor]:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for path in self.files:
             with open_tensors(path) as file:
                 tensors |= {name: file.get_tensor(name) for name in file.keys()}

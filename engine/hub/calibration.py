@@ -9,7 +9,7 @@ from transformers.utils.logging import tqdm
 from ..backends.native.backend import NativeBackend
 from ..decode.method import Engine
 from ..decode.options import Options
-from ..decode.sampling import Sampler
+from ..decode.params import SamplingParams
 from ..decode.scheduler import Scheduler
 from ..decode.sequence import Sequence
 from ..model.backbone import Backbone
@@ -32,9 +32,16 @@ def mean_squares(model: Any) -> dict[str, Tensor]:
     squares: dict[Any, Tensor] = {}  # The backend adds to these in each pass.
     scheduler = Scheduler(Engine(NativeBackend(backbone, squares)), max_running=TEXTS_AT_ONCE)
     new_tokens = _new_tokens(backbone)
-    options = Options("autoregressive", block_size=1, steps=1, temperature=(TEMPERATURE,), max_new_tokens=new_tokens)
+    options = Options(
+        "autoregressive",
+        block_size=1,
+        steps=1,
+        temperature=(TEMPERATURE,),
+        max_new_tokens=new_tokens,
+        sampling=SamplingParams(top_k=TOP_K),
+    )
     for index, first_token in enumerate(_first_tokens(backbone.config)):
-        scheduler.add(Sequence([first_token], options, Sampler(TEMPERATURE, top_k=TOP_K, stream=index)))
+        scheduler.add(Sequence([first_token], options, options.sampler(seed=0, stream=index)))
     with tqdm(total=TEXTS * new_tokens, desc="Calibrating", unit="token", leave=False) as progress:
         while scheduler.busy:
             for sequence, tokens, _ in scheduler.step():
