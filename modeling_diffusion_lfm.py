@@ -30,7 +30,8 @@ from .engine.hub.additions import Additions
 from .engine.hub.checkpoint import Weights
 from .engine.hub.drafters.base import LoadedDrafter
 from .engine.hub.drafters.registry import default_drafter, named_drafter
-from .engine.hub.loading import Source, take_hub_options
+from .engine.hub.load_options import take_hub_options
+from .engine.hub.loading import Source
 from .engine.hub.quantizer import check_quantizable, quantized_copy
 from .engine.hub.repository import push_repository, save_repository
 from .engine.images import read_image

@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from ..model.denoiser import Denoiser
-from .checkpoint import WEIGHTS_NAME, Weights, find_file, read_weights
+from .checkpoint import WEIGHTS_NAME, Weights, read_weights
 from .loading import Source
+from .repository_files import find_file
 from .settings import check_config
 from .shipped_adapters import ADAPTER_SETTINGS, ShippedAdapter, ShippedAdapters
 
@@ -72,7 +73,7 @@ class Additions:
     @property
     def base_profile(self) -> dict[str, Any] | None:
         """The shape and vocabulary of the backbone that the adapter in use was trained for, if its config has them."""
-        return getattr(self.config, "base_profile", None) if self.config.denoiser else None
+        return self.config.base_profile if self.config.denoiser else None
 
     def adopt(self, adapter: ShippedAdapter) -> None:
         """Use a shipped adapter in place of the repository's main one."""

@@ -6,9 +6,9 @@ from typing import Any
 
 from ..checks import choice, integer
 from ..decode.options import check_settings
-from .checkpoint import find_file
 from .formats import check_format
 from .quantizer import PRECISIONS
+from .repository_files import find_file
 
 SPECIAL_IDS = ("eos_token_id", "pad_token_id")
 _BOOKKEEPING = ("transformers_version", "_from_model_config")

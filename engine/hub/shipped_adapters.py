@@ -13,9 +13,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .checkpoint import WEIGHTS_NAME, find_file
+from .checkpoint import WEIGHTS_NAME
 from .formats import check_format
 from .loading import Source
+from .repository_files import find_file
 
 logger = logging.getLogger("diffusion_lfm")
 

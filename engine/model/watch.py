@@ -1,12 +1,27 @@
 """Noticing that a model's weights have changed, so that no packed or fused copy of them goes stale."""
 
+import mmap
+import os
+import sys
 from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 SAMPLED_VALUES = 64
 """This many values from the middle of each weight are compared from one call to the next."""
+
+_PAGE_TABLE = Path("/proc/self/pagemap")
+_ENTRY_BYTES = 8
+_PRESENT_OR_SWAPPED = 0b11 << 62
+_OF_A_FILE = 1 << 61
+
+
+class _Sample(NamedTuple):
+    values: Tensor  # a view of the weight, as bytes
+    page: int | None  # its page of this process's private memory, if it lies there
 
 
 class WeightWatch:
@@ -19,7 +34,7 @@ class WeightWatch:
 
     def __init__(self) -> None:
         self._structure: int | None = None
-        self._samples: list[list[Tensor]] = []  # for each device, views of the weights' bytes
+        self._samples: list[_Sample] = []
 
     def signature(self, model: nn.Module) -> int:
         modules = list(model.modules())
@@ -27,9 +42,12 @@ class WeightWatch:
         structure = hash((*map(id, modules), *map(_identity, weights)))
         if structure != self._structure:
             self._structure = structure
-            self._samples = _samples_by_device(weights)
-        values = [torch.cat(samples).cpu().numpy().tobytes() for samples in self._samples]
-        return hash((structure, *values))
+            self._samples = [sample for sample in map(_sample, weights) if sample]
+        by_device = defaultdict(list)
+        for sample in _possibly_written(self._samples):
+            by_device[sample.values.device].append(sample.values)
+        contents = [torch.cat(views).cpu().numpy().tobytes() for views in by_device.values()]
+        return hash((structure, *contents))
 
 
 def _resident_weights(modules: list[nn.Module]) -> list[Tensor]:
@@ -44,15 +62,30 @@ def _identity(weight: Tensor) -> tuple[int, torch.dtype, int]:
     return weight.data_ptr(), weight.dtype, write_count
 
 
-def _samples_by_device(weights: list[Tensor]) -> list[list[Tensor]]:
-    samples = defaultdict(list)
-    for weight in weights:
-        if type(weight) is not nn.Parameter or weight.is_meta:  # another library's tensor, which no backend copies
-            continue
-        values = weight.detach()
-        while values.ndim > 1 and not values.is_contiguous():  # flattening it would make a copy, and not a view
-            values = values[len(values) // 2]
-        if values.is_contiguous():
-            middle = values.numel() // 2
-            samples[weight.device].append(values.view(-1)[middle : middle + SAMPLED_VALUES].view(torch.uint8))
-    return list(samples.values())
+def _sample(weight: Tensor) -> _Sample | None:
+    if type(weight) is not nn.Parameter or weight.is_meta:  # another library's tensor, which no backend copies
+        return None
+    values = weight.detach()
+    while not values.is_contiguous():  # flattening it would make a copy, and not a view
+        values = values[len(values) // 2]
+    middle = values.numel() // 2
+    values = values.flatten()[middle : middle + SAMPLED_VALUES]
+    is_private = values.is_cpu and not values.is_shared()
+    return _Sample(values.view(torch.uint8), values.data_ptr() // mmap.PAGESIZE if is_private else None)
+
+
+def _possibly_written(samples: list[_Sample]) -> list[_Sample]:
+    """Leave out the samples that Linux says are still as their file has them.
+
+    Reading those would bring the original weights back into memory, beside the packed copy that replaces them.
+    """
+    if not os.access(_PAGE_TABLE, os.R_OK):
+        return samples
+    with _PAGE_TABLE.open("rb", buffering=0) as page_table:
+        return [sample for sample in samples if sample.page is None or _is_written(page_table.fileno(), sample.page)]
+
+
+def _is_written(page_table: int, page: int) -> bool:
+    """A write to a privately mapped file gives the process a page of its own, which no longer belongs to the file."""
+    entry = int.from_bytes(os.pread(page_table, _ENTRY_BYTES, page * _ENTRY_BYTES), sys.byteorder)
+    return bool(entry & _PRESENT_OR_SWAPPED) and not entry & _OF_A_FILE

@@ -12,9 +12,10 @@ from ...drafters.context import ContextDrafter
 from ...drafters.native_adapter import NativeAdapterDrafter
 from ...model.denoiser import Denoiser
 from ..additions import Additions
-from ..checkpoint import WEIGHTS_NAME, find_file, read_weights
+from ..checkpoint import WEIGHTS_NAME, read_weights
 from ..formats import FORMAT_VERSION, check_format
 from ..loading import Source
+from ..repository_files import find_file
 from ..shipped_adapters import ShippedAdapters, fits_profile
 from .base import LoadedDrafter
 

@@ -18,8 +18,9 @@ from ...model.architecture import attention_layers
 from ...model.backbone import Backbone
 from ...model.description import Projection, describe_layers, norm, projection
 from ...model.rotary import Rotary
-from ..checkpoint import check_shapes, weight_files
+from ..checkpoint import check_shapes
 from ..loading import Source
+from ..repository_files import weight_files
 from .base import LoadedDrafter
 
 FIRST_POSITIONS = {"DFlashDraftModel": 1, "Qwen3DSparkModel": 0, "Lfm2DSparkDraftModel": 0}

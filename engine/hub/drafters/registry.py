@@ -5,8 +5,8 @@ from typing import Any
 
 from ...drafters.context import CONTEXT
 from ..additions import Additions
-from ..checkpoint import find_file
 from ..loading import Source
+from ..repository_files import find_file
 from .adapter import BorrowedAdapter, TrainedAdapter
 from .base import LoadedDrafter
 from .context import Context

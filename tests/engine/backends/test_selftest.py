@@ -31,6 +31,7 @@ from helpers import (
     new_tokens,
     on_device,
     run,
+    save_backbone,
     tiny_backbone,
     wrap,
 )
@@ -283,11 +284,14 @@ def test_no_stale_packed_copy(adapter_folder, change):
     assert new_tokens(model) == new_tokens(model, compile=False) == backbone_tokens(model) != before[0]
 
 
-@pytest.mark.parametrize("how", ["merge", "optimiser", "inference tensors", "new module"])
-def test_weights_that_change_behind_our_back_give_no_stale_text(how):
+@pytest.mark.parametrize("how", ["merge", "optimiser", "merge into a file", "inference tensors", "new module"])
+def test_weights_that_change_behind_our_back_give_no_stale_text(how, tmp_path):
     """A merge is written as peft writes it: through `.data`, where torch counts nothing."""
     with torch.inference_mode(how == "inference tensors"):
-        model = wrap(tiny_backbone("llama"))
+        backbone = tiny_backbone("llama")
+    if how == "merge into a file":
+        backbone = type(backbone).from_pretrained(save_backbone(backbone, tmp_path))
+    model = wrap(backbone)
     options = {"method": "autoregressive", "max_new_tokens": 12}
     before, engine = new_tokens(model, **options), model.engine()
     assert model.engine() is engine

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import torch
 from diffusion_lfm.engine.hub import shipped_adapters
 from diffusion_lfm.engine.hub.checkpoint import read_weights
 from diffusion_lfm.engine.model.denoiser import DenoiserShape
@@ -52,6 +53,81 @@ def test_a_fine_tune_borrows_it_by_shape(repository, tmp_path):
         repository, base_model=save_backbone(tiny_backbone("lfm2", seed=1), tmp_path / "other"), drafter=repository
     )
     assert model.drafter.denoiser.shape.hidden_size == 24 and new_tokens(model) == backbone_tokens(model)
+
+
+def edit(file, change):
+    content = json.loads(file.read_text())
+    change(content)
+    file.write_text(json.dumps(content))
+
+
+@pytest.fixture
+def profiled(repository, shared_model):
+    """The same repository, with a profile for its main adapter and for the shipped one."""
+    main, hybrid = (shipped_adapters.profile_of(shared_model(name).source) for name in ("llama", "narrow"))
+    edit(repository / "config.json", lambda config: config.update(base_profile=main))
+    edit(repository / shipped_adapters.INDEX, lambda index: index["adapters"]["hybrid"].update(base_profile=hybrid))
+    return repository
+
+
+def fine_tune(kind, folder, added_tokens=0):
+    model = tiny_backbone(kind)
+    with torch.no_grad():
+        next(model.model.layers[0].parameters()).mul_(1.01)
+    model.resize_token_embeddings(model.config.vocab_size + added_tokens, mean_resizing=False)
+    return save_backbone(model, folder)
+
+
+@pytest.mark.filterwarnings("error:.*was not trained for the backbone")
+@pytest.mark.parametrize(
+    "relative", ["fine-tune", "added tokens", "no tokenizer", pytest.param("gguf", marks=pytest.mark.cpu)]
+)
+@pytest.mark.parametrize("kind", ["llama", "lfm2"], ids=["main", "shipped"])
+def test_a_relative_gets_the_adapter_without_asking_and_keeps_it_when_saved(profiled, kind, relative, tmp_path):
+    if relative == "gguf":
+        from gguf_files import write
+
+        base = write(tmp_path / "base.gguf", tiny_backbone(kind), "F16")
+    else:
+        base = fine_tune(kind, tmp_path / "base", added_tokens=8 if relative == "added tokens" else 0)
+    if relative == "no tokenizer":
+        for file in base.glob("tokenizer*"):
+            file.unlink()
+    model = load(profiled, base_model=base)
+    output = run(model)
+    assert output.stats["drafter"] == "adapter" and output.stats["accepted"] > 0
+    assert output.sequences[0, len(PROMPT) :].tolist() == backbone_tokens(model)
+    with pytest.raises(ValueError, match="not trained for this backbone"):
+        run(model, steps=2)
+    model.save_pretrained(tmp_path / "saved")
+    shutil.rmtree(profiled)
+    assert load(tmp_path / "saved").draft(PROMPT) == model.draft(PROMPT)
+
+
+@pytest.mark.parametrize(
+    "difference", [{"num_hidden_layers": 5}, {"num_key_value_heads": 4}, {"vocab_size": 380}, "tokens"], ids=str
+)
+def test_a_stranger_gets_the_context(profiled, difference, tmp_path):
+    def reverse_ids(tokenizer):
+        vocabulary = tokenizer["model"]["vocab"]
+        tokens = sorted(vocabulary, key=vocabulary.get)[100:200]
+        vocabulary.update(zip(tokens, range(199, 99, -1), strict=True))
+
+    base = save_backbone(
+        tiny_backbone("llama", seed=1, **{} if difference == "tokens" else difference), tmp_path / "base"
+    )
+    if difference == "tokens":
+        edit(base / "tokenizer.json", reverse_ids)
+    with pytest.warns(UserWarning, match="only the context drafts"):
+        assert run(load(profiled, base_model=base), max_new_tokens=2).stats["drafter"] == "context"
+
+
+def test_a_relative_still_loads_when_the_adapter_can_not_be_fetched(profiled, tmp_path):
+    (profiled / "adapters/hybrid/diffusion.safetensors").unlink()
+    with pytest.warns(UserWarning) as warned:
+        model = load(profiled, base_model=fine_tune("lfm2", tmp_path / "base"))
+    assert "adapters/hybrid can't be fetched" in str(warned[0].message)
+    assert run(model, max_new_tokens=2).stats["drafter"] == "context"
 
 
 @pytest.mark.parametrize("name", FILES)
