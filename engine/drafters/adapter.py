@@ -57,7 +57,7 @@ class AdapterDrafter(Drafter):
         rows = {draft: self._rows_by_depth(draft, offset) for draft, offset in zip(drafts, batch.offsets, strict=False)}
         needs_host = any(draft.guide or not draft.paced for draft in drafts)
         if self.backend.reads_are_free or needs_host:
-            self._watch(self._denoise_batch(batch), rows, pacer)
+            self._run_head(self._denoise_batch(batch), rows, pacer)
         else:
             self._grow_on_device(batch, rows)
 
@@ -94,7 +94,7 @@ class AdapterDrafter(Drafter):
         features = last_states[:, self._state_indices]
         return (self.network.states(features, layout.tokens, layout.owners, layout.ranks, attend),)
 
-    def _watch(self, states: Tensor, rows: dict[Draft, list[int]], pacer: Pacer) -> None:
+    def _run_head(self, states: Tensor, rows: dict[Draft, list[int]], pacer: Pacer) -> None:
         """Step the head for as long as that pays.
 
         Its weights cost more to read than to use, so each step also looks ahead along a likely copy.

@@ -38,10 +38,6 @@ class Node(NamedTuple):
     parent: int  # an earlier node's index, or ROOT
     reach_probability: float
 
-    @property
-    def chance(self) -> float:
-        return self.reach_probability
-
 
 @dataclass(eq=False)
 class Draft:

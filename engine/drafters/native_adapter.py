@@ -65,14 +65,14 @@ class NativeNetwork(DraftVocabulary):
         expect("the denoiser's width", self.body.hidden, self.hidden)
 
         struct = self.struct
-        mask_embedding = builder.own(denoiser.mask_embedding, base_hidden)
+        mask_embedding = builder.keep_copy(denoiser.mask_embedding, base_hidden)
         struct.embedding = abi.Embedding(backend.struct.embedding.table, mask_embedding)
-        struct.taps = builder.own(state_indices, len(state_indices), dtype=torch.int64)
+        struct.feature_indices = builder.keep_copy(state_indices, len(state_indices), dtype=torch.int64)
         context = _describe_matrix(denoiser.context)
         struct.context = builder.projection(context, len(state_indices) * base_hidden, self.hidden)
         struct.token = builder.projection(token, base_hidden, self.hidden)
-        struct.slot_count = len(denoiser.slot)
-        struct.slots = builder.own(denoiser.slot, len(denoiser.slot), self.hidden)
+        struct.canvas_length = len(denoiser.slot)
+        struct.canvas_embeddings = builder.keep_copy(denoiser.slot, len(denoiser.slot), self.hidden)
         struct.body = self.body.struct
 
     def _pack_head(self, denoiser: Denoiser) -> None:
@@ -88,13 +88,13 @@ class NativeNetwork(DraftVocabulary):
 
         struct = self.struct
         struct.cue = builder.projection(cue, 3 * backbone.config.hidden_size, hidden)
-        struct.matches = builder.own(denoiser.match, abi.MATCHES, hidden)
+        struct.matches = builder.keep_copy(denoiser.match, abi.MATCH_KINDS, hidden)
         struct.head = builder.stack(blocks, hidden)
         struct.readout = builder.projection(Projection((readout,), norm=Norm(denoiser.gain)), hidden, vocabulary_size)
         struct.extra = builder.projection(Projection((denoiser.extra.weight.detach(),), norm=Norm()), hidden, 3)
-        struct.bias = builder.own(denoiser.bias, vocabulary_size + 2)
-        struct.vocabulary = builder.own(self.vocabulary, vocabulary_size, dtype=torch.int64)
-        struct.classes = builder.own(self.classes, len(self.classes), dtype=torch.int64)
+        struct.bias = builder.keep_copy(denoiser.bias, vocabulary_size + 2)
+        struct.vocabulary = builder.keep_copy(self.vocabulary, vocabulary_size, dtype=torch.int64)
+        struct.classes = builder.keep_copy(self.classes, len(self.classes), dtype=torch.int64)
 
     def states(self, batch: Batch) -> Tensor:
         """Run one denoising pass, and return each row's state."""
@@ -129,10 +129,10 @@ class NativeAdapterDrafter(AdapterDrafter):
     def _denoise_batch(self, batch: Batch) -> Tensor:
         return self.network.states(batch)
 
-    def _watch(self, states: Tensor, rows: dict[Draft, list[int]], pacer: Pacer) -> None:
+    def _run_head(self, states: Tensor, rows: dict[Draft, list[int]], pacer: Pacer) -> None:
         """Grow greedy trees in C. Noise, a guide or a single line needs Python at each step."""
         if any(draft.noise or draft.guide or not draft.spare for draft in rows):
-            super()._watch(states, rows, pacer)
+            super()._run_head(states, rows, pacer)
             return
         trees = (abi.Tree * len(rows))()
         buffers = [_open_tree(tree, draft, rows[draft]) for tree, draft in zip(trees, rows, strict=True)]
@@ -142,7 +142,9 @@ class NativeAdapterDrafter(AdapterDrafter):
         for tree, draft, (_, guesses) in zip(trees, rows, buffers, strict=True):
             draft.steps = tree.steps
             # In C the root is guess number 0, so every index is one more than ours.
-            draft.adopt([Node(guess.token, guess.parent - 1, guess.chance) for guess in guesses[1 : tree.count]])
+            draft.adopt(
+                [Node(guess.token, guess.parent - 1, guess.reach_probability) for guess in guesses[1 : tree.count]]
+            )
 
 
 def _open_tree(tree: Any, draft: Draft, rows: list[int]) -> tuple[Any, Any]:

@@ -83,7 +83,9 @@ def fine_tune(kind, folder, added_tokens=0):
     "relative", ["fine-tune", "added tokens", "no tokenizer", pytest.param("gguf", marks=pytest.mark.cpu)]
 )
 @pytest.mark.parametrize("kind", ["llama", "lfm2"], ids=["main", "shipped"])
-def test_a_relative_gets_the_adapter_without_asking_and_keeps_it_when_saved(profiled, kind, relative, tmp_path):
+def test_a_relative_gets_the_adapter_without_asking_and_keeps_it_when_saved(
+    profiled, shared_model, kind, relative, tmp_path
+):
     if relative == "gguf":
         from gguf_files import write
 
@@ -95,7 +97,9 @@ def test_a_relative_gets_the_adapter_without_asking_and_keeps_it_when_saved(prof
             file.unlink()
     model = load(profiled, base_model=base)
     output = run(model)
-    assert output.stats["drafter"] == "adapter" and output.stats["accepted"] > 0
+    assert output.stats["drafter"] == "adapter" and output.stats["denoising_steps"]
+    at_home = shared_model("narrow" if kind == "lfm2" else kind)
+    assert model.draft(PROMPT)[:2] == at_home.draft(PROMPT)[:2] != []
     assert output.sequences[0, len(PROMPT) :].tolist() == backbone_tokens(model)
     with pytest.raises(ValueError, match="not trained for this backbone"):
         run(model, steps=2)

@@ -172,7 +172,7 @@ def test_12_bits_hold_the_embeddings_exactly():
 def test_the_heads_loop_in_c_drafts_as_the_one_in_python(shared_model, monkeypatch, kind, floor):
     engine, rng = shared_model(kind).engine(), Random(0)
     backend, drafter, pool = engine.backend, engine.denoiser, engine.backend.kv_pool()
-    assert type(drafter)._watch is not AdapterDrafter._watch
+    assert type(drafter)._run_head is not AdapterDrafter._run_head
     texts = [text_of(rng, period) * repeats for period, repeats in [(2, 1), (1, 30), (3, 9), (20, 2), (40, 1)]]
     texts += [shared_model(kind).generate(torch.tensor([text]), max_new_tokens=30)[0].tolist() for text in texts]
     caches, limits = [pool.open([]) for _ in texts], [1, 2, 15, 9, 4, 12, 3, 16, 7, 20]
@@ -180,7 +180,10 @@ def test_the_heads_loop_in_c_drafts_as_the_one_in_python(shared_model, monkeypat
     def grow():
         drafts = [Draft(*own, floor, spare=4) for own in zip(caches, texts, limits, strict=True)]
         drafter.grow(drafts, Pacer(backend.costs, DraftCosts(head=0)))
-        return [dict(zip(one.branches(), [1.0, *(node.chance for node in one.nodes)], strict=True)) for one in drafts]
+        return [
+            dict(zip(one.branches(), [1.0, *(node.reach_probability for node in one.nodes)], strict=True))
+            for one in drafts
+        ]
 
     def watch(self, states, rows, pacer):
         """Check each of C's nodes against the head's logits after its branch, and then grow Python's lines."""
@@ -190,14 +193,14 @@ def test_the_heads_loop_in_c_drafts_as_the_one_in_python(shared_model, monkeypat
                 logits = self.network.logits(states[own[min(len(branch), 3) - 1]][None], cue)
                 tokens, confidences = rank(logits[0], self.network.tokens(cue)[0]).tolist()
                 assert chance == pytest.approx(tree[branch[:-1]] * confidences[tokens.index(ord(branch[-1]))], rel=1e-4)
-        AdapterDrafter._watch(self, states, rows, pacer)
+        AdapterDrafter._run_head(self, states, rows, pacer)
 
     with backend.running():
         output = backend.forward(backend.batch([Segment(s, text[:-1]) for s, text in zip(caches, texts, strict=True)]))
         drafter.observe(output)
         output.commit([range(len(text) - 1) for text in texts])
         trees = grow()
-        monkeypatch.setattr(type(drafter), "_watch", watch)
+        monkeypatch.setattr(type(drafter), "_run_head", watch)
         lines = grow()
     assert any(len(tree) > 1 for tree in trees)
     for tree, line, limit in zip(trees, lines, limits, strict=True):
