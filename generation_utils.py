@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from .engine.conventions import check_ids, embedded_prompts, id_prompts, with_pr
 from .engine.decode.best_of import score
 from .engine.decode.calls import Call, KeptPrefixes, Prompts
 from .engine.decode.method import Engine
-from .engine.decode.monitor import columns
+from .engine.decode.monitor import answers
 from .engine.decode.options import MAX_CANDIDATES, ModelLimits, Options, resolve
 from .engine.decode.rollouts import merge_slots, merge_under_schema, parse_slot
 from .engine.decode.sequence import Sequence
@@ -27,6 +27,8 @@ from .engine.model.vision import IMAGE_INPUTS, Vision
 from .engine.runtime import Runtime
 from .engine.structure.guides import Guide, ScaffoldGuide, SchemaGuide, make_guide
 from .engine.structure.scaffold import Slot
+
+ROLLOUT_TEMPERATURE = 0.5
 
 
 @dataclass
@@ -54,7 +56,7 @@ class DiffusionOutput(ModelOutput):
 
 @dataclass(frozen=True)
 class Rollouts:
-    """A candidate that was cut short is None, and has no part in `merged`."""
+    """What rollouts() gives for one prompt. A candidate that was cut short is None, and has no part in `merged`."""
 
     candidates: list[Any]
     merged: Any
@@ -63,8 +65,17 @@ class Rollouts:
     sequences: Tensor
 
 
+class _PreparedCall(NamedTuple):
+    """A call's arguments, once they are checked and any images are encoded."""
+
+    prompts: Prompts
+    options: Options
+    guide: Guide | None
+    image_stats: dict[str, Any]
+
+
 class DiffusionGenerationMixin:
-    """For a module that provides the attributes and the first two methods below, and `parts()`."""
+    """Adds generation to a module, which provides the attributes and the first two methods below, and `parts()`."""
 
     runtime: Runtime
     limits: ModelLimits
@@ -82,7 +93,7 @@ class DiffusionGenerationMixin:
         return self.runtime.engine(self, use_cache, compile)
 
     def vision(self) -> Vision:
-        """A vision backbone's tower, which turns a prompt's placeholders into embeddings for a `Sequence`."""
+        """A vision backbone's encoder, which turns a prompt's placeholders into embeddings for a `Sequence`."""
         return self.runtime.vision(self)
 
     def self_test(self, tokenizer: Any = None, compile: bool | None = None) -> SelfTestReport:
@@ -94,129 +105,145 @@ class DiffusionGenerationMixin:
 
         The options are in docs/generation.md.
         """
-        with _ending(kwargs.get("streamer")):
-            prompts, options, guide, seen = self._prepare(inputs, generation_config, kwargs)
+        with _ending_stream(kwargs.get("streamer")):
+            prompts, options, guide, image_stats = self._prepare(inputs, generation_config, kwargs)
             call = Call(self.engine(options.use_cache, options.compile), options)
-            rows = everyone = trunks = call.open(prompts, guide, options.temperature)
+            trunks = call.open(prompts, guide, options.temperature)
             if options.copies == 1:
                 call.run(trunks, streams=not options.best_of, keep_cache=options.return_dict_in_generate)
+                candidates = trunks
             else:
-                rows = everyone = call.branch(trunks, options.copies)
-            extras: dict[str, Any] = {"past_key_values": call.kept(trunks)}
+                candidates = call.branch(trunks, options.copies)
+            rows = candidates
+            extras: dict[str, Any] = {}
             if options.best_of:
-                rows, extras["candidates"], extras["scores"] = _select(everyone, options)
-            if options.best_of or options.copies > 1:
-                _stream_whole(call, rows)
-        sequences = _sequences(rows, prompts.device)
+                extras["candidates"] = [_text(candidate) for candidate in candidates]
+                extras["scores"] = list(map(score, candidates, extras["candidates"]))
+                rows = _best_rows(candidates, extras["scores"], options)
+            if options.streamer is not None and (options.best_of or options.copies > 1):
+                call.monitor(rows, streams=True).stream()  # only now is it known what is returned
         _warn_if_steered(rows)
+        sequences = _with_prompts(rows, prompts.device)
         if not options.return_dict_in_generate:
-            if guide and any(row.finish != "stop" for row in rows):
-                warnings.warn(
-                    "The structured result was cut short, or is invalid: return_dict_in_generate=True gives the "
-                    "finish_reasons. For one that was cut, raise max_new_tokens or max_time.",
-                    stacklevel=2,
-                )
+            _warn_if_structure_is_unfinished(rows)
             return sequences
         if isinstance(guide, ScaffoldGuide):
-            extras["slots"] = [_slots(row) for row in rows]
-        if options.output_logits:
-            extras["logits"] = _steps(rows, "logits", self.limits.vocab_size, prompts.device)
-        if options.output_scores:
-            scores = _steps(rows, "scores", self.limits.vocab_size, prompts.device)
-            extras["scores"] = (
-                tuple(step.log_softmax(dim=1) for step in scores) if options.renormalize_logits else scores
-            )
-        stats = call.stats(sum(len(row.tokens) for row in everyone), everyone) | seen
+            extras["slots"] = [_slot_texts(row) for row in rows]
+        extras |= _recorded_steps(rows, options, self.limits.vocab_size, prompts.device)
+        stats = call.stats(sum(len(candidate.tokens) for candidate in candidates), candidates) | image_stats
         stats["lengths"] = [len(row.tokens) for row in rows]
         stats["steered_rows"] = [row.steered for row in rows]
-        per_forward = stats["tokens"] / max(stats["forward_passes"], 1)
-        return DiffusionOutput(sequences, per_forward, [str(row.finish) for row in rows], stats=stats, **extras)
+        return DiffusionOutput(
+            sequences=sequences,
+            tokens_per_forward=stats["tokens"] / max(stats["forward_passes"], 1),
+            finish_reasons=[str(row.finish) for row in rows],
+            past_key_values=call.kept(trunks),
+            stats=stats,
+            **extras,
+        )
 
     def rollouts(
         self, inputs: Any = None, *, fork_at: str, n: int = 4, weights: Iterable[float] | None = None, **kwargs: Any
     ) -> Any:
-        """Decode greedily up to the key or slot `fork_at`, then sample `n` endings as one batch, and merge them.
+        """Decode greedily up to the key or scaffold slot `fork_at`, sample `n` endings as one batch, and merge them.
 
-        Returns `Rollouts`; for a batch of several prompts, a list of them.
+        Returns `Rollouts`, or for a batch of several prompts a list of them.
         """
-        with _ending(kwargs.get("streamer")):
+        with _ending_stream(kwargs.get("streamer")):
             n = integer("n", n, 1, MAX_CANDIDATES)
-            shares = _weights(weights, n)
-            if unwanted := kwargs.keys() & {"best_of", "num_return_sequences", "scorer"}:
-                raise ValueError(f"rollouts() takes n, not {unwanted.pop()}.")
-            kwargs = {"temperature": 0.5, **kwargs}
-            prompts, options, guide, seen = self._prepare(inputs, kwargs.pop("generation_config", None), kwargs)
+            checked_weights = _check_weights(weights, n)
+            for name in ("best_of", "num_return_sequences", "scorer"):
+                if name in kwargs:
+                    raise ValueError(f"rollouts() takes n, not {name}.")
+            kwargs.setdefault("temperature", ROLLOUT_TEMPERATURE)
+            prompts, options, guide, image_stats = self._prepare(inputs, kwargs.pop("generation_config", None), kwargs)
             if options.output_logits or options.output_scores:
                 raise ValueError("rollouts() has no output_scores or output_logits. Use generate() for those.")
-            if guide is None:
-                raise ValueError("rollouts() needs a json_schema or a scaffold, to know where fork_at is.")
-            if fork_at not in guide.names():
-                raise ValueError(f"fork_at={fork_at!r} is not a key or slot. Use one of {sorted(guide.names())}.")
-            guide.pause_at = fork_at
+            _pause_at(guide, fork_at)
             call = Call(self.engine(options.use_cache, options.compile), options)
-            trunks = call.open(prompts, guide, (0.0,) * len(prompts.tokens))
+            trunks = call.open(prompts, guide, temperatures=(0.0,) * len(prompts.tokens))
             call.run(trunks, streams=len(trunks) == 1, keep_cache=True)
-            for row in trunks:
-                if row.finish == "stop":
-                    warnings.warn(
-                        f"The text ended with no choice after {fork_at!r}, so all rollouts are equal.", stacklevel=2
-                    )
-                if row.guide:
-                    row.guide.pause_at = None
+            _resume_after_fork(trunks, fork_at)
             rows = call.branch(trunks, n)
         _warn_if_steered(rows)
-        shared = sum(len(row.tokens) for row in trunks)
-        stats = call.stats(sum(len(row.tokens) for row in rows) - (n - 1) * shared, rows) | {"shared_tokens": shared}
-        stats |= seen
-        results = [_merge(rows[at : at + n], shares, stats, prompts.device) for at in range(0, len(rows), n)]
+        shared_tokens = sum(len(trunk.tokens) for trunk in trunks)
+        distinct_tokens = sum(len(row.tokens) for row in rows) - (n - 1) * shared_tokens
+        stats = call.stats(distinct_tokens, rows) | {"shared_tokens": shared_tokens} | image_stats
+        if any(row.finish != "stop" for row in rows):
+            warnings.warn("Some rollouts were cut short, and are None. Raise max_new_tokens or max_time.", stacklevel=2)
+        results = [
+            _merge_rollouts(rows[start : start + n], checked_weights, stats, prompts.device)
+            for start in range(0, len(rows), n)
+        ]
         return results[0] if len(results) == 1 else results
 
     def draft(self, input_ids: Any) -> list[int]:
         """The drafter's whole greedy block after one prompt, uncut by pacing. It may be empty."""
-        given = plain(input_ids)
-        flat = isinstance(given, list) and not any(isinstance(one, list) for one in given)
-        context, *others = check_ids([given] if flat else given, self.limits.vocab_size).tolist()
-        if others:
-            raise ValueError(f"draft() takes one prompt, and input_ids has {1 + len(others)}. Call it for each.")
-        asked = {"method": "speculative", "max_new_tokens": 1}
-        return Call(self.engine(), resolve({}, [asked], self.limits, [len(context)], len(context))).draft(context)
+        ids = plain(input_ids)
+        is_one_row = isinstance(ids, list) and not any(isinstance(item, list) for item in ids)
+        rows = check_ids([ids] if is_one_row else ids, self.limits.vocab_size).tolist()
+        if len(rows) > 1:
+            raise ValueError(f"draft() takes one prompt, and input_ids has {len(rows)}. Call it for each.")
+        (context,) = rows
+        keywords = {"method": "speculative", "max_new_tokens": 1}
+        options = resolve({}, [keywords], self.limits, [len(context)], len(context))
+        return Call(self.engine(), options).draft(context)
 
-    def _prepare(
-        self, inputs: Any, config: Any, kwargs: dict[str, Any]
-    ) -> tuple[Prompts, Options, Guide | None, dict[str, Any]]:
-        """Check everything that can be checked before the model runs. Then read any images, and return their stats."""
-        if inputs is not None and kwargs.get("input_ids") is not None:
-            raise TypeError("Give the prompt once: as the first argument, or as input_ids.")
+    def _prepare(self, inputs: Any, config: Any, kwargs: dict[str, Any]) -> _PreparedCall:
+        """Check everything that can be checked before the model runs, and then encode any images."""
         if config is not None and not hasattr(config, "to_diff_dict"):
             raise TypeError(f"generation_config must be a GenerationConfig, not {type(config).__name__}.")
-        ids, embeds, mask = (kwargs.pop(name, None) for name in ("input_ids", "inputs_embeds", "attention_mask"))
-        images = {name: value for name in IMAGE_INPUTS if (value := kwargs.pop(name, None)) is not None}
-        if images and embeds is not None:
-            raise ValueError("Images take the places of ids. Pass input_ids with them, and no inputs_embeds.")
-        ids, defaults, limits = ids if inputs is None else inputs, self.generation_defaults(), self.limits
+        ids, embeds, mask, images = _take_inputs(inputs, kwargs)
+        limits = self.limits
+        defaults = self.generation_defaults()
         sources = [config.to_diff_dict() if config is not None else {}, kwargs]
         if embeds is None:
             prompts = id_prompts(ids, mask, [defaults, *sources], limits.vocab_size)
         else:
             prompts = embedded_prompts(embeds, ids, mask, limits.vocab_size, limits.hidden_size)
-        width = len(prompts.shown[0])
-        options = resolve(defaults, sources, limits, [len(row) for row in prompts.tokens], width or embeds.shape[1])
-        options = with_processors(options, width, self.device)
+        shown_width = len(prompts.shown[0])  # 0 where there are only embeddings
+        lengths = [len(row) for row in prompts.tokens]
+        options = resolve(defaults, sources, limits, lengths, shown_width or embeds.shape[1])
+        options = with_processors(options, shown_width, self.device)
         if options.past_key_values is not None and not hasattr(options.past_key_values, "stamp"):
             raise TypeError("past_key_values must be the one that an earlier call of this generate() returned.")
         if options.tokenizer is None and (options.structured or options.stop_strings or options.best_of):
             options = replace(options, tokenizer=self.default_tokenizer())
-        text = options.tokenizer, options.eos_token_id, limits.vocab_size
-        guide = make_guide(options.json_schema, options.scaffold, *text)
+        guide = make_guide(
+            options.json_schema, options.scaffold, options.tokenizer, options.eos_token_id, limits.vocab_size
+        )
         if embeds is not None or not (images or self.reads_images):
-            return prompts, options, guide, {}
-        seen = self.vision().read(prompts.tokens, images)
-        prompts = replace(prompts, tokens=seen.tokens, embeddings=seen.embeddings)
-        return prompts, options, guide, {"tower_runs": seen.tower_runs, "tower_seconds": seen.tower_seconds}
+            return _PreparedCall(prompts, options, guide, {})
+        encoded = self.vision().read(prompts.tokens, images)
+        prompts = replace(prompts, tokens=encoded.tokens, embeddings=encoded.embeddings)
+        image_stats = {"tower_runs": encoded.tower_runs, "tower_seconds": encoded.tower_seconds}
+        return _PreparedCall(prompts, options, guide, image_stats)
+
+
+class _Inputs(NamedTuple):
+    """The arguments of a call that make up its prompts, as the caller gave them."""
+
+    ids: Any
+    embeds: Any
+    mask: Any
+    images: dict[str, Any]
+
+
+def _take_inputs(first_argument: Any, kwargs: dict[str, Any]) -> _Inputs:
+    """Remove the inputs from `kwargs`, which leaves the options."""
+    ids = kwargs.pop("input_ids", None)
+    if first_argument is not None and ids is not None:
+        raise TypeError("Give the prompt once: as the first argument, or as input_ids.")
+    embeds = kwargs.pop("inputs_embeds", None)
+    image_inputs = {name: kwargs.pop(name, None) for name in IMAGE_INPUTS}
+    images = {name: value for name, value in image_inputs.items() if value is not None}
+    if images and embeds is not None:
+        raise ValueError("Images take the places of ids. Pass input_ids with them, and no inputs_embeds.")
+    return _Inputs(first_argument if ids is None else ids, embeds, kwargs.pop("attention_mask", None), images)
 
 
 @contextmanager
-def _ending(streamer: Any) -> Iterator[None]:
+def _ending_stream(streamer: Any) -> Iterator[None]:
     """End the stream whatever happens, or a reader on another thread would wait for ever."""
     try:
         yield
@@ -234,75 +261,119 @@ def _warn_if_steered(rows: list[Sequence]) -> None:
         )
 
 
-def _sequences(rows: list[Sequence], device: torch.device) -> Tensor:
-    new = columns(rows, 0, max(len(row.tokens) for row in rows), device)
-    return torch.cat([upload([row.shown for row in rows], device), new], dim=1)
+def _warn_if_structure_is_unfinished(rows: list[Sequence]) -> None:
+    if any(row.guide and row.finish != "stop" for row in rows):
+        warnings.warn(
+            "The structured result was cut short, or is invalid: return_dict_in_generate=True gives the "
+            "finish_reasons. For one that was cut, raise max_new_tokens or max_time.",
+            stacklevel=3,
+        )
 
 
-def _steps(rows: list[Sequence], name: str, vocab_size: int, device: torch.device) -> tuple[Tensor, ...]:
-    """The records' logits or scores. Where there is none, the token that stands there is certain."""
-    tokens = columns(rows, 0, max(len(row.tokens) for row in rows), device).T  # [steps, batch]
+def _with_prompts(rows: list[Sequence], device: torch.device) -> Tensor:
+    """The ids [rows, prompt + new] that a call returns."""
+    return torch.cat([upload([row.shown for row in rows], device), answers(rows, device)], dim=1)
+
+
+def _recorded_steps(
+    rows: list[Sequence], options: Options, vocab_size: int, device: torch.device
+) -> dict[str, tuple[Tensor, ...]]:
+    """The output's `logits` and `scores`, where they were asked for."""
+    steps = {}
+    if options.output_logits:
+        steps["logits"] = _stack_records(rows, "logits", vocab_size, device)
+    if options.output_scores:
+        steps["scores"] = _stack_records(rows, "scores", vocab_size, device)
+        if options.renormalize_logits:
+            steps["scores"] = tuple(step.log_softmax(dim=1) for step in steps["scores"])
+    return steps
+
+
+def _stack_records(rows: list[Sequence], field: str, vocab_size: int, device: torch.device) -> tuple[Tensor, ...]:
+    """One field of the records, as [rows, vocabulary] for each step. Without a record, the token there is certain."""
+    tokens = answers(rows, device).T  # [steps, rows]
     table = torch.full((*tokens.shape, vocab_size), -math.inf, dtype=torch.float32, device=device)
     table.scatter_(2, tokens[..., None], 0.0)
-    for i, row in enumerate(rows):
+    for index, row in enumerate(rows):
         for step, record in enumerate(row.records):
-            if (values := getattr(record, name)) is not None:
-                table[step, i] = values
+            values = getattr(record, field)
+            if values is not None:
+                table[step, index] = values
     return table.unbind()
 
 
 def _text(row: Sequence) -> str:
+    """The answer, without its EOS."""
     tokens = row.tokens[:-1] if row.tokens and row.tokens[-1] in row.options.eos_token_id else row.tokens
     return row.options.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
 
-def _slots(row: Sequence) -> dict[str, str]:
+def _slot_texts(row: Sequence) -> dict[str, str]:
     return row.guide.slots(len(row.tokens)) if isinstance(row.guide, ScaffoldGuide) else {}
 
 
-def _select(rows: list[Sequence], options: Options) -> tuple[list[Sequence], list[str], list[float]]:
-    texts = [_text(row) for row in rows]
-    scores = [score(row, text) for row, text in zip(rows, texts, strict=True)]
-    best = []
-    for at in range(0, len(rows), options.copies):
-        ranked = sorted(range(at, at + options.copies), key=lambda i: -scores[i])
-        best += [rows[i] for i in ranked[: options.num_return_sequences]]
-    return best, texts, scores
+def _best_rows(candidates: list[Sequence], scores: list[float], options: Options) -> list[Sequence]:
+    """The `num_return_sequences` best of each prompt's candidates."""
+    rows = []
+    for start in range(0, len(candidates), options.copies):
+        best_first = sorted(range(start, start + options.copies), key=lambda index: -scores[index])
+        rows += [candidates[index] for index in best_first[: options.num_return_sequences]]
+    return rows
 
 
-def _stream_whole(call: Call, rows: list[Sequence]) -> None:
-    """What is returned is only known at the end."""
-    if call.options.streamer is not None:
-        call.monitor(rows, streams=True).stream()
-
-
-def _weights(weights: Iterable[float] | None, n: int) -> list[float]:
+def _check_weights(weights: Iterable[float] | None, count: int) -> list[float]:
     if weights is None:
-        return [1.0] * n
-    if not isinstance(weights := plain(weights), list | tuple):
-        raise TypeError(f"weights must be a list of {n} numbers, not {weights!r}.")
-    shares = [number("weights", weight, 0) for weight in weights]
-    if len(shares) != n or not any(shares):
-        raise ValueError(f"weights must have one number for each of the n={n} rollouts, not all 0. It is {shares}.")
-    return shares
+        return [1.0] * count
+    weights = plain(weights)
+    if not isinstance(weights, list | tuple):
+        raise TypeError(f"weights must be a list of {count} numbers, not {weights!r}.")
+    checked = [number("weights", weight, 0) for weight in weights]
+    if len(checked) != count or not any(checked):
+        raise ValueError(
+            f"weights must have one number for each of the n={count} rollouts, not all 0. It is {checked}."
+        )
+    return checked
 
 
-def _merge(rows: list[Sequence], weights: list[float], stats: dict[str, Any], device: torch.device) -> Rollouts:
-    guide, options = rows[0].guide, rows[0].options
+def _pause_at(guide: Guide | None, fork_at: str) -> None:
+    if guide is None:
+        raise ValueError("rollouts() needs a json_schema or a scaffold, to know where fork_at is.")
+    if fork_at not in guide.names():
+        raise ValueError(f"fork_at={fork_at!r} is not a key or slot. Use one of {sorted(guide.names())}.")
+    guide.pause_at = fork_at
 
-    def parse(row: Sequence) -> Any:
-        if isinstance(guide, SchemaGuide):
-            return json.loads(_text(row))
-        return {name: parse_slot(text) for name, text in _slots(row).items()}
 
-    values = [parse(row) if row.finish == "stop" else None for row in rows]
-    voters = [(value, w) for row, value, w in zip(rows, values, weights, strict=True) if w and row.finish == "stop"]
-    if any(row.finish != "stop" for row in rows):
-        warnings.warn("Some rollouts were cut short, and are None. Raise max_new_tokens or max_time.", stacklevel=4)
-    if not voters:
+def _resume_after_fork(trunks: list[Sequence], fork_at: str) -> None:
+    for trunk in trunks:
+        if trunk.finish == "stop":
+            warnings.warn(f"The text ended with no choice after {fork_at!r}, so all rollouts are equal.", stacklevel=3)
+        if trunk.guide:
+            trunk.guide.pause_at = None
+
+
+def _parse_rollout(row: Sequence) -> Any:
+    if row.finish != "stop":
+        return None
+    if isinstance(row.guide, SchemaGuide):
+        return json.loads(_text(row))
+    return {name: parse_slot(text) for name, text in _slot_texts(row).items()}
+
+
+def _merge_rollouts(
+    rows: list[Sequence], weights: list[float], stats: dict[str, Any], device: torch.device
+) -> Rollouts:
+    """One prompt's result. Only the finished rollouts with a weight above 0 have a vote."""
+    guide = rows[0].guide
+    values = [_parse_rollout(row) for row in rows]
+    votes = [
+        (value, weight)
+        for row, value, weight in zip(rows, values, weights, strict=True)
+        if weight and row.finish == "stop"
+    ]
+    if not votes:
         merged = None
     elif isinstance(guide, SchemaGuide):
-        merged = merge_under_schema(voters, guide.schema)
+        merged = merge_under_schema(votes, guide.schema)
     else:
-        merged = merge_slots(voters, [piece for piece in options.scaffold if isinstance(piece, Slot)])
-    return Rollouts(values, merged, stats, [str(row.finish) for row in rows], _sequences(rows, device))
+        merged = merge_slots(votes, [piece for piece in rows[0].options.scaffold if isinstance(piece, Slot)])
+    return Rollouts(values, merged, stats, [str(row.finish) for row in rows], _with_prompts(rows, device))

@@ -7,13 +7,15 @@ from .backends.base import Backend
 
 
 def all_logits(backend: Backend, ids: Tensor, mask: Tensor | None) -> Tensor:
-    """[batch, length] -> [batch, length, vocabulary]. Each row is read without its padding, whose logits are 0."""
+    """The logits [batch, length, vocabulary] after the ids. A row is read without its padding, whose logits are 0."""
     logits = torch.zeros(*ids.shape, backend.backbone.config.vocab_size, dtype=torch.float32)
-    real, pool = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool(), backend.kv_pool()
+    is_text = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()
+    pool = backend.kv_pool()
     with pool.lock, backend.running():
-        for row, own, out in zip(ids, real, logits, strict=True):
-            tokens, places = row[own].tolist(), own.nonzero().flatten().split(backend.chunk)
+        for row_ids, row_is_text, row_logits in zip(ids, is_text, logits, strict=True):
+            tokens = row_ids[row_is_text].tolist()
+            chunks = row_is_text.nonzero().flatten().split(backend.chunk)
             cache = pool.open(tokens, provenance=backend.provenance(len(tokens)), expected=len(tokens))
-            for at, states in zip(places, backend.read(cache, tokens), strict=False):
-                out[at] = backend.logits(states[:, -1])
+            for columns, states in zip(chunks, backend.read(cache, tokens), strict=False):
+                row_logits[columns] = backend.logits(states[:, -1])
     return logits
