@@ -164,3 +164,33 @@ def test_a_failed_sequence_holds_nothing_until_a_collection(lfm, monkeypatch, no
     scheduler.add(sequence := sequence_for(lfm, PROMPT, **broken))
     scheduler.step()
     assert isinstance(sequence.error, ValueError) and outputs[1][0]() is None
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_traffic_under_a_tight_budget_gets_its_own_texts(lfm, monkeypatch, seed):
+    random = Random(seed)
+    scheduler = scheduler_with(lfm, 260)
+    monkeypatch.setattr(scheduler.backend, "chunk", 32)
+    monkeypatch.setattr("diffusion_lfm.engine.decode.budget.SLOTS_AHEAD_UNDER_LIMIT", 0)
+    monkeypatch.setattr(cache_module, "SLOTS_AHEAD_UNDER_LIMIT", 4)
+    kinds = [{}, {"temperature": 1.0, "seed": 0}, {"scaffold": ["A: ", 3, " and so on," * 6, 4, "."]}]
+    jobs = {}
+    while len(jobs) < 10 or scheduler.busy:
+        if len(jobs) < 10 and random.random() < 0.5:
+            prompt = text(0, random.choice([1, 70])) + text(random.random(), random.randrange(1, 40))
+            options = {"method": "speculative", "max_new_tokens": 70, **random.choice(kinds)}
+            recorded = {"output_logits": random.random() < 0.3, "return_dict_in_generate": True}
+            sequence = sequence_for(lfm, prompt, random.choice("ab"), [70], **options, **recorded)
+            jobs[sequence] = options
+            scheduler.add(sequence)
+        if scheduler.waiting and random.random() < 0.01:
+            scheduler.abort(scheduler.waiting[0])
+        for progress in scheduler.step():
+            progress.sequence.records = []
+        if random.random() < 0.1:
+            scheduler.release_memory()
+        assert held_bytes(scheduler, jobs) <= scheduler.budget.total
+    assert scheduler.preemptions
+    for sequence, options in jobs.items():
+        alone = new_tokens(lfm, sequence.prompt, **options)
+        assert sequence.tokens == (alone[: len(sequence.tokens)] if sequence.finish == "aborted" else alone)
