@@ -7,13 +7,15 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..checks import choice, having, integer, list_of, number, plain, several, token_ids
 from ..structure.scaffold import parse_scaffold
 from .params import SAMPLING_OPTIONS, SamplingParams
-from .sampling import Sampler
 from .standard import APPLIED_BY_TRANSFORMERS, IGNORED, REFUSED, is_neutral
+
+if TYPE_CHECKING:
+    from .sampling import Sampler
 
 EXACT_METHODS = ("speculative", "autoregressive")
 METHODS = (*EXACT_METHODS, "threshold", "steps")
@@ -79,8 +81,10 @@ class Options:
     for_transformers: Mapping[str, Any] = field(default_factory=dict)  # the options that its processors apply
     early_processors: tuple[Callable[..., Any], ...] = ()  # those of its processors that come before our penalties
 
-    def sampler(self, seed: int, stream: int = 0) -> Sampler:
+    def sampler(self, seed: int, stream: int = 0) -> "Sampler":
         """A sampler for the only prompt. It draws as row number `stream` of a call with this seed does."""
+        from .sampling import Sampler  # it needs torch, and the command line imports this module for its help
+
         (temperature,) = self.temperature
         return Sampler(temperature, params=self.sampling, seed=seed, stream=stream)
 

@@ -1,22 +1,18 @@
-"""The sampling options. Each is one field of `SamplingParams`, which says how it is checked and what it does.
+"""The sampling options. Each is one field of `SamplingParams`, which says how it is checked and at which stage it acts.
 
-Everything else is derived from those fields: the keywords of generate(), the command line's flags, the order in which
-the options apply, and whether a pick can take the fast path. To add an option, add a field.
+The rest is derived from those fields: the keywords of generate(), the command line's flags, the order in which the
+options apply, and whether a pick can take the fast path. To add an option, add a field here, and a function of the same
+name in processors.py. This module does not import torch, so that the command line can show its help at once.
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from enum import Enum, auto
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from ..checks import integer, number, token_ids
-from ..model.batch import upload
-from . import cutoffs
-from .repetition import count_tokens, overused, penalise, repeated_ngrams
 
 MAX_PENALTY = 2.0
 """The range of `frequency_penalty` and `presence_penalty` in OpenAI's API, in both directions."""
@@ -25,20 +21,8 @@ MAX_BIAS = 100.0
 """The range of a `logit_bias` in OpenAI's API, in both directions."""
 
 
-class Text(NamedTuple):
-    """The text around a pick, which penalties and bans look at."""
-
-    prompt: list[int]  # ids, and the names of embeddings
-    prompt_ids: list[int]  # with the padding token for each embedding
-    answer: list[int]
-    canvas: list[int]  # follows the answer, with MASK at its open positions
-    forced_positions: Collection[int]  # where in the answer a structure left no choice
-    block_start: int  # the length of the answer when the canvas's block began
-    prefix_window: int | None
-
-
 class Stage(Enum):
-    """When an option acts, which also says how its function is called. The stages apply in this order."""
+    """When an option acts, and how its function in processors.py is called. The stages apply in this order."""
 
     PENALTY = auto()  # function(scores, params, text) changes the scores in place
     BIAS = auto()  # function(scores, value) changes them in place, in the same way at every position
@@ -59,15 +43,14 @@ class SamplingOption(NamedTuple):
     help: str
     check: Check
     stage: Stage
-    function: Any = None
 
     @property
     def is_cutoff(self) -> bool:
         return self.stage is Stage.CUTOFF
 
 
-def _option(default: Any, kind: type, help: str, check: Check, stage: Stage, function: Any = None) -> Any:
-    return field(default=default, metadata={"option": SamplingOption(default, kind, help, check, stage, function)})
+def _option(default: Any, kind: type, help: str, check: Check, stage: Stage) -> Any:
+    return field(default=default, metadata={"option": SamplingOption(default, kind, help, check, stage)})
 
 
 def _integer_from(low: int) -> Check:
@@ -96,60 +79,6 @@ def _check_biases(name: str, value: Any, vocab_size: int) -> tuple[tuple[int, fl
     return tuple(pairs)
 
 
-def last(tokens: list[int], count: int | None) -> list[int]:
-    """The last `count` tokens: none for 0, and all for None."""
-    return tokens if count is None else tokens[max(0, len(tokens) - count) :]
-
-
-def ban_tokens(scores: Tensor, tokens: Collection[int]) -> None:
-    if tokens:
-        scores.index_fill_(-1, upload(list(tokens), scores.device), -math.inf)
-
-
-def _add_biases(scores: Tensor, pairs: tuple[tuple[int, float], ...]) -> None:
-    tokens, biases = zip(*pairs, strict=True)
-    rows = upload([biases], scores.device, "float32").expand(len(scores), -1)
-    scores.index_add_(1, upload(tokens, scores.device), rows)
-
-
-def _penalise_repetition(scores: Tensor, params: "SamplingParams", text: Text) -> None:
-    """As in the published sampler, `prefix_window` also limits how much of the text before the block counts."""
-    context = text.prompt + last(text.answer[: text.block_start], text.prefix_window)
-    history = last(context, text.prefix_window) + text.answer[text.block_start :]
-    counted = last(history, params.repetition_window) + text.canvas
-    penalise(scores, counted, params.repetition_penalty, params.repetition_penalty_cap)
-
-
-def _penalise_frequency(scores: Tensor, params: "SamplingParams", text: Text) -> None:
-    ids, counts = count_tokens(text.answer + text.canvas, scores.device)
-    scores[:, ids] -= params.frequency_penalty * counts
-
-
-def _penalise_presence(scores: Tensor, params: "SamplingParams", text: Text) -> None:
-    ids, _ = count_tokens(text.answer + text.canvas, scores.device)
-    scores[:, ids] -= params.presence_penalty
-
-
-def _ban_repeated_ngrams(params: "SamplingParams", text: Text, canvas_position: int) -> set[int]:
-    before = text.prompt_ids + text.answer
-    position = len(before) + canvas_position
-    return repeated_ngrams(before + text.canvas, position, params.no_repeat_ngram_size, params.repetition_window)
-
-
-def _ban_overused(params: "SamplingParams", text: Text, canvas_position: int) -> set[int]:
-    assert params.max_repeat
-    position = len(text.answer) + canvas_position
-    tokens = text.answer + text.canvas
-    return overused(tokens, position, params.max_repeat, params.repetition_window, text.forced_positions)
-
-
-class ActiveOption(NamedTuple):
-    """An option that is not at its default."""
-
-    function: Any
-    value: Any
-
-
 @dataclass(frozen=True)
 class SamplingParams:
     """What shapes the choice of a token, beside the temperature. Within a stage, options apply in the fields' order."""
@@ -160,7 +89,6 @@ class SamplingParams:
         "Divides the positive logits of tokens that the prompt or the answer has, and multiplies their negative ones.",
         _number_in(0, math.inf, above=True),
         Stage.PENALTY,
-        _penalise_repetition,
     )
     repetition_penalty_cap: int = _option(
         1,
@@ -182,7 +110,6 @@ class SamplingParams:
         "Subtracted from a token's logit for each time that the answer has it.",
         _number_in(-MAX_PENALTY, MAX_PENALTY),
         Stage.PENALTY,
-        _penalise_frequency,
     )
     presence_penalty: float = _option(
         0.0,
@@ -190,30 +117,24 @@ class SamplingParams:
         "Subtracted once from the logit of each token that the answer has.",
         _number_in(-MAX_PENALTY, MAX_PENALTY),
         Stage.PENALTY,
-        _penalise_presence,
     )
     logit_bias: tuple[tuple[int, float], ...] = _option(
-        (), dict, "For token ids, what to add to their logits.", _check_biases, Stage.BIAS, _add_biases
+        (), dict, "For token ids, what to add to their logits.", _check_biases, Stage.BIAS
     )
     suppress_tokens: tuple[int, ...] = _option(
-        (), tuple, "Token ids that are never picked.", _check_suppressed, Stage.BIAS, ban_tokens
+        (), tuple, "Token ids that are never picked.", _check_suppressed, Stage.BIAS
     )
-    no_repeat_ngram_size: int = _option(
-        0, int, "No run of this many tokens occurs twice.", _integer_from(0), Stage.BAN, _ban_repeated_ngrams
-    )
+    no_repeat_ngram_size: int = _option(0, int, "No run of this many tokens occurs twice.", _integer_from(0), Stage.BAN)
     max_repeat: int | None = _option(
-        None, int, "The most times that the answer may use one token.", _integer_from(1), Stage.BAN, _ban_overused
+        None, int, "The most times that the answer may use one token.", _integer_from(1), Stage.BAN
     )
-    top_k: int = _option(
-        0, int, "Sample from this many of the likeliest tokens.", _integer_from(0), Stage.CUTOFF, cutoffs.top_k
-    )
+    top_k: int = _option(0, int, "Sample from this many of the likeliest tokens.", _integer_from(0), Stage.CUTOFF)
     top_p: float = _option(
         1.0,
         float,
         "Sample from the likeliest tokens whose probabilities add up to this.",
         _number_in(0, 1, above=True),
         Stage.CUTOFF,
-        cutoffs.top_p,
     )
     min_p: float = _option(
         0.0,
@@ -221,7 +142,6 @@ class SamplingParams:
         "Sample from the tokens that have at least this share of the best one's probability.",
         _number_in(0, 1),
         Stage.CUTOFF,
-        cutoffs.min_p,
     )
     typical_p: float = _option(
         1.0,
@@ -229,7 +149,6 @@ class SamplingParams:
         "Sample from the most typical tokens whose probabilities add up to this.",
         _number_in(0, 1, above=True),
         Stage.CUTOFF,
-        cutoffs.typical_p,
     )
     epsilon_cutoff: float = _option(
         0.0,
@@ -237,7 +156,6 @@ class SamplingParams:
         "Sample from the tokens that have at least this probability.",
         _number_in(0, 1, below=True),
         Stage.CUTOFF,
-        cutoffs.epsilon,
     )
     eta_cutoff: float = _option(
         0.0,
@@ -245,30 +163,30 @@ class SamplingParams:
         "Sample from the tokens that have at least this probability, or a lower one where the entropy is high.",
         _number_in(0, 1, below=True),
         Stage.CUTOFF,
-        cutoffs.eta,
     )
 
-    def _active(self, stage: Stage) -> list[ActiveOption]:
-        return [
-            ActiveOption(option.function, getattr(self, name))
+    def _active(self, stage: Stage) -> dict[str, Any]:
+        """The names and values of a stage's options that are not at their defaults."""
+        return {
+            name: getattr(self, name)
             for name, option in SAMPLING_OPTIONS.items()
             if option.stage is stage and getattr(self, name) != option.default
-        ]
+        }
 
     @cached_property
-    def penalties(self) -> list[ActiveOption]:
+    def penalties(self) -> dict[str, Any]:
         return self._active(Stage.PENALTY)
 
     @cached_property
-    def biases(self) -> list[ActiveOption]:
+    def biases(self) -> dict[str, Any]:
         return self._active(Stage.BIAS)
 
     @cached_property
-    def bans(self) -> list[ActiveOption]:
+    def bans(self) -> dict[str, Any]:
         return self._active(Stage.BAN)
 
     @cached_property
-    def cutoffs(self) -> list[ActiveOption]:
+    def cutoffs(self) -> dict[str, Any]:
         return self._active(Stage.CUTOFF)
 
     @cached_property
@@ -280,24 +198,6 @@ class SamplingParams:
     def keeps_the_best(self) -> bool:
         """Whether a greedy pick is simply the largest logit, which is the fast path."""
         return not (self.depends_on_text or self.biases)
-
-    def apply_penalties(self, scores: Tensor, text: Text) -> None:
-        for penalty in self.penalties:
-            penalty.function(scores, self, text)
-
-    def apply_biases(self, scores: Tensor) -> None:
-        for bias in self.biases:
-            bias.function(scores, bias.value)
-
-    def banned_tokens(self, text: Text, canvas_position: int) -> set[int]:
-        banned: set[int] = set()
-        for ban in self.bans:
-            banned |= ban.function(self, text, canvas_position)
-        return banned
-
-    def apply_cutoffs(self, scores: Tensor) -> None:
-        for cutoff in self.cutoffs:
-            cutoff.function(scores, cutoff.value)
 
 
 SAMPLING_OPTIONS: dict[str, SamplingOption] = {

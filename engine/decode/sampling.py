@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..backends.ops import argmax
 from .params import SamplingParams
+from .processors import apply_cutoffs
 
 LEAST_TEMPERATURE = 1e-30
 """A smaller one could round to zero in fp32."""
@@ -121,7 +122,7 @@ class Sampler:
         if missing:
             self._make_noise(missing, scores.shape[1], scores.device)
         scaled = (scores - scores.amax(dim=1, keepdim=True)) / max(self.temperature, LEAST_TEMPERATURE)
-        self.params.apply_cutoffs(scaled)
+        apply_cutoffs(scaled, self.params)
         return scaled + torch.stack([self._noise[draw] for draw in draws])
 
     def reported_scores(self, scores: Tensor) -> Tensor:
@@ -129,7 +130,7 @@ class Sampler:
         if not self._asked_temperature:
             return scores
         scaled = scores / self._asked_temperature
-        self.params.apply_cutoffs(scaled)
+        apply_cutoffs(scaled, self.params)
         return scaled
 
     def picks(

@@ -15,7 +15,7 @@ from ..model.batch import MASK, upload
 from ..model.cache import SequenceCache
 from ..structure.guides import Guide
 from .options import Options
-from .params import Text, ban_tokens, last
+from .processors import Text, apply_biases, apply_penalties, banned_tokens, last, suppress_tokens
 from .sampling import Pick, Sampler, read_picks
 
 SCRATCH_SLOTS = 32
@@ -228,7 +228,7 @@ class Sequence:
         sampling = self.options.sampling
         if not sampling.bans:
             return set()
-        return sampling.banned_tokens(self._text(answer, canvas), position).difference(self.options.eos_token_id)
+        return banned_tokens(sampling, self._text(answer, canvas), position).difference(self.options.eos_token_id)
 
     def _text(self, answer: list[int], canvas: list[int], block_start: int | None = None) -> Text:
         start = len(answer) if block_start is None else block_start
@@ -253,10 +253,10 @@ class Sequence:
             for row, position in zip(scores, positions, strict=True):
                 row.copy_(processor(self._shown_ids(answer, canvas[:position], row.device), row[None])[0])
         if sampling.penalties:
-            sampling.apply_penalties(scores, self._text(answer, canvas, block_start))
-        sampling.apply_biases(scores)
+            apply_penalties(scores, sampling, self._text(answer, canvas, block_start))
+        apply_biases(scores, sampling)
         if bans_padding:
-            ban_tokens(scores, [options.padding])
+            suppress_tokens(scores, [options.padding])
         if depends_on_text:
             for row, position in zip(scores, positions, strict=True):
                 self._process_position(row, answer, canvas, position)
@@ -265,7 +265,7 @@ class Sequence:
     def _process_position(self, scores: Tensor, answer: list[int], canvas: list[int], position: int) -> None:
         options = self.options
         if len(answer) + position < options.min_new_tokens:
-            ban_tokens(scores, options.eos_token_id)
+            suppress_tokens(scores, options.eos_token_id)
         forbidden = self.guide.forbidden() if self.guide and position == 0 else None
         if forbidden is not None:
             scores.masked_fill_(forbidden.to(scores.device), -math.inf)
@@ -273,10 +273,10 @@ class Sequence:
         if repeats and self.guide:
             # If the structure leaves no other choice, validity wins over the repetition limits.
             with_repeats = scores.clone()
-            ban_tokens(scores, repeats)
+            suppress_tokens(scores, repeats)
             scores.copy_(torch.where(scores.max() == -math.inf, with_repeats, scores))
         else:
-            ban_tokens(scores, repeats)
+            suppress_tokens(scores, repeats)
         for processor in options.logits_processor:
             scores.copy_(processor(self._shown_ids(answer, canvas[:position], scores.device), scores[None])[0])
 

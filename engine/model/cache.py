@@ -7,9 +7,9 @@ length, from which another sequence can go on.
 
 import math
 import threading
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakSet
 
 import numpy as np
@@ -240,6 +240,7 @@ class KVPool:
                 raise MemoryError(f"The memory budget's {self.max_capacity} KV slots are all in use. Raise it.")
         return wanted - len(cache.kv_slots)
 
+    @torch.inference_mode()  # passes make the stores in that mode
     def shrink(self, spare: int = 0) -> None:
         """Give back the memory of all free slots but `spare`. No pass may be waiting for its commit."""
         used = self._used()
@@ -276,9 +277,6 @@ class KVPool:
             kv_slots = kv_slots.to(store.device)
             entries = entries.to(store.device)
         return store.index_copy_(1, kv_slots, entries.transpose(0, 1))
-
-    def commit(self, output: Any, paths: Sequence[Sequence[int]]) -> None:
-        output.commit(paths)
 
 
 def _common_length(first: list[int], second: list[int]) -> int:

@@ -4,7 +4,8 @@ from collections import Counter
 import pytest
 import torch
 import transformers
-from diffusion_lfm.engine.decode.params import SAMPLING_OPTIONS, SamplingParams
+from diffusion_lfm.engine.decode.params import SAMPLING_OPTIONS, SamplingParams, Stage
+from diffusion_lfm.engine.decode.processors import apply_cutoffs
 from diffusion_lfm.engine.decode.repetition import is_healthy, penalise, repeated_ngrams
 from diffusion_lfm.engine.decode.sampling import Sampler, read_picks
 from diffusion_lfm.engine.model.batch import MASK
@@ -170,7 +171,7 @@ def test_a_cutoff_keeps_the_tokens_that_transformers_keeps(name, value, warper):
     scores = torch.randn(200, 50, generator=torch.Generator().manual_seed(0)) * torch.linspace(0.1, 6, 200)[:, None]
     scores[:, 7] = -math.inf
     expected = warper(value)(None, scores.clone())
-    SamplingParams(**{name: value}).apply_cutoffs(scores)
+    apply_cutoffs(scores, SamplingParams(**{name: value}))
     assert torch.equal(scores, expected)
 
 
@@ -192,5 +193,5 @@ def test_penalties_and_biases_follow_openais_formula(lfm, frequency, presence, b
 def test_every_option_that_changes_scores_leaves_the_fast_path():
     assert SamplingParams().keeps_the_best
     for name, option in SAMPLING_OPTIONS.items():
-        changes_scores = option.function is not None and not option.is_cutoff
+        changes_scores = option.stage not in (Stage.CUTOFF, Stage.SETTING)
         assert SamplingParams(**{name: 3}).keeps_the_best != changes_scores, name
