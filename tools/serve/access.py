@@ -1,9 +1,12 @@
-"""Who may use the server: its API keys, and the web pages and host names that it answers."""
+"""Who may use the server: its API keys, the web pages and host names that it answers, and who shares what."""
 
+import hashlib
 import ipaddress
+import json
 import re
 import secrets
 import socket
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 LOOPBACK_HOSTS = ("localhost", "localhost.", "*.localhost", "127.0.0.1", "[::1]")
@@ -11,7 +14,6 @@ LOOPBACK_ORIGINS = r"https?://(([a-z0-9-]+\.)*localhost\.?|127(\.[0-9]{1,3}){3}|
 
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/?#*@\s]+")
 _HOST = re.compile(r"\*|(\*\.)?[a-z0-9_.-]+|\[[0-9a-f:.]+\]")
-_DEFAULT_PORT = re.compile(r"(http://.+):80|(https://.+):443")
 
 
 @dataclass(frozen=True)
@@ -55,10 +57,17 @@ class Access:
         return not self.api_keys or any(secrets.compare_digest(key, valid.encode()) for valid in self.api_keys)
 
 
+def scope_of(api_key: bytes, user_ids: Mapping[str, str]) -> bytes:
+    """A request's scope. Only requests of one scope share cached prefixes, images and the draft memory.
+
+    It is a digest, so that what the engine keeps is small and holds no key.
+    """
+    return hashlib.sha256(json.dumps([api_key.hex(), sorted(user_ids.items())]).encode()).digest()
+
+
 def _as_browsers_send(origin: str) -> str:
     origin = origin.lower().removesuffix("/")
-    with_default_port = _DEFAULT_PORT.fullmatch(origin)
-    return with_default_port[1] or with_default_port[2] if with_default_port else origin
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
 
 
 def _is_loopback(address: str) -> bool:

@@ -1,130 +1,82 @@
-"""The routes."""
+"""The ASGI application: each protocol's routes, /health and /metrics, behind the checks of access."""
 
-import asyncio
-import time
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
-import anyio
-from fastapi import APIRouter, FastAPI, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi import FastAPI
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse, Response
 
 from ...engine.decode.method import Engine
 from .access import Access
-from .choice import Choice
 from .errors import ApiError
-from .exchange import CLIENT_LEFT, Exchange, error_response
+from .exchange import Exchange, error_response
 from .limits import Limits
-from .metrics import Metrics
 from .middleware import access_checks
-from .preparation import Preparer
-from .protocols.openai.requests import ChatRequest, CompletionRequest, read_request
-from .protocols.openai.responses import ChatWriter, CompletionWriter, Writer
-from .worker import Worker
+from .protocols.base import Json, Protocol, Translate
+from .protocols.openai.routes import OPENAI
+from .server import Server
 
-PREPARING_THREADS = 4
+PROTOCOLS = (OPENAI,)
+"""The first also shapes the errors on paths that belong to none."""
 
 
-class Server:
-    def __init__(self, model: Any, engine: Engine, limits: Limits) -> None:
-        self.limits, self.created = limits, int(time.time())
-        self.name = str(model.config.base_model_name_or_path)
-        self.preparer, self.worker = Preparer(model, limits), Worker(engine, limits)
-        self.metrics = Metrics(self.worker)
-        # A schema can take seconds to compile, and requests without one must not queue behind it.
-        self.plain, self.structured = ThreadPoolExecutor(PREPARING_THREADS), ThreadPoolExecutor(PREPARING_THREADS)
-        self.seeing = ThreadPoolExecutor(1)  # so can the vision tower, and only one request's pixels are held at a time
+def create_app(
+    model: Any, engine: Engine, limits: Limits | None = None, access: Access | None = None, servers: int = 1
+) -> FastAPI:
+    """An application that answers with `engine`, which is `model.engine()`. So many `servers` share the machine."""
+    server = Server(model, engine, limits or Limits(), servers)
 
     @asynccontextmanager
-    async def lifespan(self, app: FastAPI) -> AsyncIterator[None]:
-        self.worker.thread.start()
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        server.start()
         yield
-        self.worker.stop()
-        self.plain.shutdown()
-        self.structured.shutdown()
-        self.seeing.shutdown()
+        server.stop()
 
-    async def chat(self, http: Request) -> Response:
-        request = read_request(ChatRequest, await self._body(http))
-        writer = ChatWriter(request, request.model or self.name, request.logprobs)
-        return self._exchange(
-            writer, partial(self.preparer.chat, request), bool(request.tools), bool(request.image_urls)
-        )
-
-    async def completion(self, http: Request) -> Response:
-        request = read_request(CompletionRequest, await self._body(http))
-        writer = CompletionWriter(request, request.model or self.name, request.logprobs is not None)
-        return self._exchange(writer, partial(self.preparer.completion, request))
-
-    async def models(self) -> Response:
-        return JSONResponse({"object": "list", "data": [self._card(self.name)]})
-
-    async def model(self, name: str) -> Response:
-        return JSONResponse(self._card(name))
-
-    async def health(self) -> Response:
-        alive = self.worker.thread.is_alive()
-        return JSONResponse({"status": "ok" if alive else "stopped"}, 200 if alive else 503)
-
-    async def report(self) -> Response:
-        return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-    async def refuse(self, http: Request, error: Exception) -> Response:
-        if isinstance(error, HTTPException):
-            error = ApiError(f"{error.detail}. The endpoints are in docs/serving.md.", status=error.status_code)
-        refusal = error if isinstance(error, ApiError) else ApiError("The client left.", status=CLIENT_LEFT)
-        return self.refusal(refusal)
-
-    def refusal(self, refusal: ApiError) -> Response:
-        self.metrics.requests.labels(refusal.status).inc()
-        return error_response(refusal)
-
-    def _card(self, name: str) -> dict[str, Any]:
-        return {"id": name, "object": "model", "created": self.created, "owned_by": "diffusion-lfm"}
-
-    def _exchange(
-        self, writer: Writer, prepare: Callable[[], list[Choice]], tools: bool = False, images: bool = False
-    ) -> Response:
-        threads = self.structured if tools or writer.request.response_format.type != "text" else self.plain
-        threads = self.seeing if images else threads
-        return Exchange(self.worker, self.metrics, writer, lambda: asyncio.wrap_future(threads.submit(prepare)))
-
-    async def _body(self, http: Request) -> bytes:
-        def check(size: int) -> None:
-            if size > self.limits.max_body_kib << 10:
-                raise ApiError(f"The body is over the limit of {self.limits.max_body_kib} KiB. Shorten it.", status=413)
-
-        check(int(http.headers.get("content-length", 0)))
-        body = bytearray()
-        with anyio.move_on_after(self.limits.client_seconds):
-            async for part in http.stream():
-                check(len(body) + len(part))
-                body += part
-            return bytes(body)
-        raise ApiError(f"The body took over {self.limits.client_seconds} seconds to arrive.", status=408)
-
-
-def create_app(model: Any, engine: Engine, limits: Limits | None = None, access: Access | str | None = None) -> FastAPI:
-    """An ASGI application that answers with `engine`, which is `model.engine()`."""
-    server = Server(model, engine, limits or Limits())
-    if not isinstance(access, Access):
-        access = Access((access,) if access else ())
-    app = FastAPI(lifespan=server.lifespan, openapi_url=None, middleware=access_checks(access, server.refusal))
+    middleware = access_checks(access or Access(), partial(_refuse, server))
+    app = FastAPI(lifespan=lifespan, middleware=middleware, openapi_url=None)
     app.state.server = server
-    api = APIRouter(prefix="/v1")
-    api.post("/chat/completions")(server.chat)
-    api.post("/completions")(server.completion)
-    api.get("/models")(server.models)
-    api.get("/models/{name:path}")(server.model)
-    app.include_router(api)
-    app.get("/health")(server.health)
-    app.get("/metrics")(server.report)
-    for kind in (ApiError, HTTPException, ClientDisconnect):
-        app.add_exception_handler(kind, server.refuse)
+    for protocol in PROTOCOLS:
+        for path, translate in protocol.answering.items():
+            app.add_route(path, partial(_answer, server, protocol, translate), ["POST"], name=path)
+        for path, describe in protocol.describing.items():
+            app.add_route(path, partial(_describe, server, describe), ["GET"], name=path)
+    app.add_route("/health", partial(_health, server), ["GET"], name="/health")
+    app.add_route("/metrics", partial(_metrics, server), ["GET"], name="/metrics")
+    app.add_exception_handler(HTTPException, partial(_no_route, server))
     return app
+
+
+async def _answer(server: Server, protocol: Protocol, translate: Translate, http: HttpRequest) -> Response:
+    return Exchange(server, protocol, translate)
+
+
+async def _describe(server: Server, describe: Callable[..., Json], http: HttpRequest) -> Response:
+    return JSONResponse(describe(server.card, **http.path_params))
+
+
+async def _health(server: Server, http: HttpRequest) -> Response:
+    if server.worker.thread.is_alive():
+        return JSONResponse({"status": "ok"})
+    return JSONResponse({"status": "stopped"}, 503)
+
+
+async def _metrics(server: Server, http: HttpRequest) -> Response:
+    return Response(generate_latest(server.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+async def _no_route(server: Server, http: HttpRequest, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    refusal = ApiError(f"{error.detail}. The endpoints are in docs/serving.md.", status=error.status_code)
+    return _refuse(server, http.scope["path"], refusal)
+
+
+def _refuse(server: Server, path: str, error: ApiError) -> Response:
+    """Count a request that has reached no route, and refuse it in the protocol that its path belongs to."""
+    server.metrics.requests.labels(error.status).inc()
+    owners = [protocol for protocol in PROTOCOLS if path in protocol.answering or path in protocol.describing]
+    return error_response(owners[0] if owners else PROTOCOLS[0], error)

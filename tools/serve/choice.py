@@ -1,35 +1,15 @@
-"""One of a request's answers: a sequence, and what its tokens have come to so far."""
+"""One of a request's answers: its sequence, and the events that the sequence's tokens come to."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from ...engine.decode.sequence import Sequence
-from .calls.syntax import ToolCall
 from .errors import ApiError
+from .events import Delta, Finish, Logprob, Usage
 from .guide import ReplyGuide
-from .reader import Reader
+from .reader import Reader, Released
 from .spelling import Spelling
-
-
-class Logprob(NamedTuple):
-    text: bytes
-    value: float
-    top: tuple["Logprob", ...] = ()
-    offset: int = 0  # in characters of the content
-
-
-@dataclass
-class Piece:
-    """What a round adds to an answer. Calls come whole, with the last piece."""
-
-    index: int
-    content: str = ""
-    reasoning: str = ""
-    logprobs: list[Logprob] = field(default_factory=list)
-    calls: list[ToolCall] = field(default_factory=list)
-    finish: str | None = None
 
 
 @dataclass(eq=False)
@@ -39,54 +19,89 @@ class Choice:
     reader: Reader
     spelling: Spelling
     top_logprobs: int = 0
-    starts_text: bool = False  # it does not continue its prompt's
-    tokens: int = 0  # up to a stop string, which the sequence itself may have passed
+    starts_text: bool = False  # The answer is a text of its own, and does not continue its prompt's.
+    tokens: int = 0  # These have been read. The sequence may have gone on beyond a stop string.
     reasoning_tokens: int = 0
-    characters: int = 0
+    characters: int = 0  # The content has so many.
 
-    def read(self, tokens: list[int]) -> Piece:
-        """Token by token, so that nothing depends on how many a round has settled."""
-        piece, sequence = Piece(self.index), self.sequence
-        records, sequence.records = sequence.records, []
-        for i, token in enumerate(tokens):
-            text = self.spelling.first(token) if self.starts_text and not self.tokens else self.spelling.bytes[token]
+    def read(self, tokens: list[int]) -> Delta:
+        """Read a round's tokens one by one, so that nothing depends on how many the round has settled."""
+        delta = Delta(self.index)
+        records = self.sequence.records
+        self.sequence.records = []
+        for position, token in enumerate(tokens):
             self.tokens += 1
             if token in self.spelling.eos:
+                self._read_eos(delta, token)
                 break
-            if records and (logits := records[i].logits) is not None:
-                piece.logprobs.append(self._logprob(logits, token))
-            was_thinking = self.reader.thinking
-            self._add(piece, text)
-            self.reasoning_tokens += bool(was_thinking or self.reader.thinking)
+            logits = records[position].logits if records else None
+            if logits is not None:
+                delta.logprobs.append(self._logprob(logits, token))
+            self._read_token(delta, token)
             if self.reader.stopped:
-                piece.finish = "length" if self.reader.bound else "stop"  # JSON that is cut must not pass as whole
-                return piece
-        if sequence.finish:
-            self._finish(piece)
-        return piece
+                delta.finish = "length" if self.reader.bound else "stop"  # JSON that is cut must not pass as whole.
+                return delta
+        if self.sequence.finish:
+            self._finish(delta)
+        return delta
 
-    def _add(self, piece: Piece, text: bytes, last: bool = False) -> None:
-        reasoning, content = self.reader.feed(text, last)
-        piece.reasoning += reasoning
-        piece.content += content
-        self.characters += len(content)
+    def _read_token(self, delta: Delta, token: int) -> None:
+        was_thinking = self.reader.thinking
+        if token in self.spelling.hidden:
+            released = self.reader.feed_hidden(self.spelling.hidden[token])
+        elif self.starts_text and self.tokens == 1:
+            released = self.reader.feed(self.spelling.at_start(token))
+        else:
+            released = self.reader.feed(self.spelling.bytes[token])
+        self._add(delta, released)
+        if was_thinking or self.reader.thinking:
+            self.reasoning_tokens += 1
+
+    def _read_eos(self, delta: Delta, token: int) -> None:
+        """A stop string may begin before the EOS and reach into it. JSON that has come to its end stays whole."""
+        if token in self.spelling.hidden and not self.reader.bound:
+            self._add(delta, self.reader.feed_hidden(self.spelling.hidden[token]))
+
+    def _add(self, delta: Delta, released: Released) -> None:
+        delta.reasoning += released.reasoning
+        delta.content += released.content
+        self.characters += len(released.content)
 
     def _logprob(self, logits: Tensor, token: int) -> Logprob:
-        logprobs, spelt = logits.log_softmax(dim=0), self.spelling.bytes
-        values, others = (column.tolist() for column in logprobs.topk(self.top_logprobs))
-        top = tuple(Logprob(spelt[other], value) for other, value in zip(others, values, strict=True))
-        return Logprob(spelt[token], float(logprobs[token]), top, self.characters)
+        logprobs = logits.log_softmax(dim=0)
+        best = logprobs.topk(self.top_logprobs)
+        texts = [self.spelling.bytes[alternative] for alternative in best.indices.tolist()]
+        top = tuple(map(Logprob, texts, best.values.tolist()))
+        return Logprob(self.spelling.bytes[token], float(logprobs[token]), top, self.characters)
 
-    def _finish(self, piece: Piece) -> None:
-        sequence = self.sequence
-        if isinstance(sequence.error, ValueError):  # no token is left, or the grammar has met its limits
-            raise ApiError(str(sequence.error)) from sequence.error
-        if sequence.error:
-            raise sequence.error
-        if sequence.finish == "invalid":
+    def _finish(self, delta: Delta) -> None:
+        self._raise_failure()
+        self._add(delta, self.reader.feed(b"", last=True))
+        if isinstance(self.sequence.guide, ReplyGuide):
+            delta.calls = self.sequence.guide.calls
+        delta.finish = self._finish_reason(bool(delta.calls))
+
+    def _finish_reason(self, has_calls: bool) -> Finish:
+        if self.sequence.finish != "stop" or self.sequence.steered:
+            return "length"
+        return "tool_calls" if has_calls else "stop"
+
+    def _raise_failure(self) -> None:
+        error = self.sequence.error
+        if isinstance(error, ValueError):  # No token is left to pick, or the grammar has met its limits.
+            raise ApiError(str(error)) from error
+        if error:
+            raise error
+        if self.sequence.finish == "invalid":
             message = "The answer broke a rule of the schema that no grammar can enforce. Sample, or simplify it."
             raise ApiError(message, status=422, code="invalid_output")
-        self._add(piece, b"", last=True)
-        piece.calls = sequence.guide.calls if isinstance(sequence.guide, ReplyGuide) else []
-        whole = sequence.finish == "stop" and not sequence.steered
-        piece.finish = "length" if not whole else "tool_calls" if piece.calls else "stop"
+
+
+def count_usage(choices: list[Choice], answers_per_prompt: int) -> Usage:
+    first_answers = [choice.sequence for choice in choices[::answers_per_prompt]]
+    return Usage(
+        prompt_tokens=sum(len(sequence.prompt) for sequence in first_answers),
+        cached_tokens=sum(min(sequence.reused, len(sequence.prompt)) for sequence in first_answers),
+        completion_tokens=sum(choice.tokens for choice in choices),
+        reasoning_tokens=sum(choice.reasoning_tokens for choice in choices),
+    )

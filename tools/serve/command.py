@@ -69,7 +69,7 @@ def build_app(args: Namespace, load_model: Callable[[], Any], servers: int = 1) 
     from .app import create_app
 
     model = load_model()
-    return create_app(model, model.engine(compile=args.compile), limits, access)
+    return create_app(model, model.engine(compile=args.compile), limits, access, servers)
 
 
 def run(args: Namespace, load_model: Callable[[], Any]) -> None:

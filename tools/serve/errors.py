@@ -1,30 +1,48 @@
-"""Errors, as OpenAI's protocol reports them."""
+"""The errors that a client is told of, and the log of those that it is not."""
 
+import logging
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+logger = logging.getLogger("diffusion_lfm")
 
 
 class ApiError(Exception):
+    """A refusal with its HTTP status, and the parameter that is at fault. Each protocol gives it its own shape."""
+
     def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
-        self.param, self.status, self.code = param, status, code
-
-    def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+        self.param = param
+        self.status = status
+        self.code = code
 
 
 def internal_error() -> ApiError:
     return ApiError("The server failed on this request. Its log has the cause.", status=500)
 
 
+def too_busy(cause: str) -> ApiError:
+    return ApiError(f"{cause} Try again later.", status=429, code="rate_limit_exceeded")
+
+
 @contextmanager
 def blaming(param: str) -> Iterator[None]:
-    """What the engine's checks refuse in here is this parameter's fault."""
+    """Report what the engine's checks refuse in this block as the fault of a parameter."""
     try:
         yield
     except (ValueError, TypeError, RecursionError) as error:
         raise ApiError(f"{param}: {error}", param) from error
+
+
+def forget_frames(error: BaseException) -> None:
+    """Cut an error off from its stack frames, whose variables may hold a whole pass or the KV cache."""
+    error.__traceback__ = None
+    error.__cause__ = None
+    error.__context__ = None
+
+
+def log_failure(message: str, error: BaseException) -> None:
+    """Log a traceback as text. A record with `exc_info` would keep its frames for as long as any handler keeps it."""
+    logger.error("%s\n%s", message, "".join(traceback.format_exception(error)).rstrip())
+    forget_frames(error)

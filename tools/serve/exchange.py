@@ -1,109 +1,162 @@
-"""One request for answers, from its body to its last chunk."""
+"""One request for answers, from the first byte of its body to its last chunk."""
 
 import asyncio
-import json
-import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Coroutine
+from dataclasses import dataclass
 from typing import Any
 
 import anyio
-from fastapi import Response
-from fastapi.responses import JSONResponse
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
-from .choice import Choice
-from .errors import ApiError, internal_error
-from .metrics import Metrics
-from .protocols.openai.responses import Writer, usage
-from .worker import Job, Worker
-
-logger = logging.getLogger("diffusion_lfm")
+from .access import scope_of
+from .body import parse_body, receive_body
+from .choice import Choice, count_usage
+from .errors import ApiError, forget_frames, internal_error, log_failure
+from .events import Delta, Usage, join_deltas
+from .memory import Reservation, bytes_to_prepare
+from .middleware import api_key
+from .protocols.base import Protocol, Translate, Writer
+from .request import Request
+from .server import Server
+from .worker import Job
 
 CLIENT_LEFT = 499
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+"""The status that /metrics gives a request whose client left, or stopped reading."""
+
+_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
-def error_response(error: ApiError) -> Response:
-    headers = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}.get(error.status)
-    return JSONResponse(error.body(), error.status, headers)
+def error_response(protocol: Protocol, error: ApiError) -> Response:
+    return JSONResponse(protocol.error_body(error), error.status, _ERROR_HEADERS.get(error.status))
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    """All that is kept of a request once its answers can be scheduled. Its body, texts and images are gone by then."""
+
+    choices: list[Choice]
+    answers_per_prompt: int
+    stream: bool
 
 
 class Exchange(Response):
-    """Starlette's own responses notice a disconnect only once they send. This one does while it waits, too.
+    """A response that does the request's work while it is being sent.
 
-    No header is sent before the first text, so that whatever fails until then has its own status.
+    Starlette's own responses notice a disconnect only when they send, and this one does while it waits, too. It sends
+    no header before the first text, so that whatever fails until then has its own status.
     """
 
-    def __init__(
-        self, worker: Worker, metrics: Metrics, writer: Writer, prepare: Callable[[], Awaitable[list[Choice]]]
-    ) -> None:
+    writer: Writer
+
+    def __init__(self, server: Server, protocol: Protocol, translate: Translate) -> None:
         super().__init__()
-        self.worker, self.metrics, self.writer, self.prepare = worker, metrics, writer, prepare
-        self.arrived, self.streaming = time.perf_counter(), False
-        self.outcome = CLIENT_LEFT  # until all but the last bytes are sent
+        self.server = server
+        self.protocol = protocol
+        self.translate = translate
+        self.streaming = False  # The headers of a stream have been sent.
+        self.outcome = CLIENT_LEFT  # This holds until all but the last bytes are sent.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._connection = scope, receive, send
-        answering, leaving = asyncio.create_task(self._respond()), asyncio.create_task(_disconnect(receive))
+        self.http = HttpRequest(scope, receive)
+        self.send = send
+        self.body_received = asyncio.Event()
         try:
-            await next(asyncio.as_completed((answering, leaving)))
+            await _race(self._respond(), self._wait_for_disconnect())
         finally:
-            self.metrics.requests.labels(self.outcome).inc()
-            answering.cancel()
-            leaving.cancel()
+            self.server.metrics.requests.labels(self.outcome).inc()
+
+    async def _wait_for_disconnect(self) -> None:
+        await self.body_received.wait()
+        while (await self.http.receive())["type"] != "http.disconnect":
+            pass
 
     async def _respond(self) -> None:
         try:
-            with self.worker.claim(self.writer.request.answers):
-                choices = await self.prepare()
-            with self.worker.running(choices) as job:
-                await self._answer(job)
-            return
-        except TimeoutError:  # it has stopped reading
+            with self.server.memory.reservation() as reservation:
+                prepared = await self._prepare(reservation)
+                with self.server.worker.running(prepared.choices) as job:
+                    await (self._stream(job, prepared) if prepared.stream else self._send_whole(job, prepared))
+        except (ClientDisconnect, TimeoutError):  # The client has left, or has stopped reading.
             return
         except ApiError as refusal:
-            error = refusal
-        except Exception:
-            logger.exception("A request failed.")
-            error = internal_error()
-        self.outcome = error.status
-        await (self._event(error.body(), last=True) if self.streaming else error_response(error)(*self._connection))
+            forget_frames(refusal)
+            await self._send_error(refusal)
+        except Exception as error:
+            log_failure("A request failed.", error)
+            await self._send_error(internal_error())
 
-    async def _answer(self, job: Job) -> None:
-        request, pieces, unfinished = self.writer.request, [], len(job.choices)
-        piece = await job.next()
-        self.metrics.first_token.observe(time.perf_counter() - self.arrived)
-        while True:
-            if request.stream:
-                await self._event(self.writer.chunk(piece))
-            else:
-                pieces.append(piece)
-            if not (unfinished := unfinished - bool(piece.finish)):
-                break
-            piece = await job.next()
-        self.metrics.count(used := usage(job.choices, request.n))
+    async def _read_request(self, reservation: Reservation) -> Request:
+        body = await receive_body(self.http, self.server.limits, reservation)
+        self.body_received.set()
+        self.arrived = time.perf_counter()
+        request, self.writer = self.translate(parse_body(body), self.server.card)
+        reservation.resize(bytes_to_prepare(request, len(body)))
+        return request
+
+    async def _prepare(self, reservation: Reservation) -> _Prepared:
+        request = await self._read_request(reservation)
+        scope = scope_of(api_key(self.http.headers), request.user_ids)
+        with self.server.worker.claim(request.answers):
+            choices = await self.server.prepare(request, scope, reservation)
+        return _Prepared(choices, request.n, request.stream)
+
+    async def _stream(self, job: Job, prepared: _Prepared) -> None:
+        while job.unfinished:
+            await self._send_chunk(self.writer.chunk(await self._next_delta(job)))
+        await self._send_chunk(self.writer.last_chunk(self._conclude(prepared)), last=True)
+
+    async def _send_whole(self, job: Job, prepared: _Prepared) -> None:
+        deltas_by_answer: list[list[Delta]] = [[] for _ in prepared.choices]
+        while job.unfinished:
+            delta = await self._next_delta(job)
+            deltas_by_answer[delta.index].append(delta)
+        answers = [join_deltas(deltas) for deltas in deltas_by_answer]
+        await self._send_response(JSONResponse(self.writer.whole(answers, self._conclude(prepared))))
+
+    async def _next_delta(self, job: Job) -> Delta:
+        delta = await job.next_delta()
+        if job.received == 1:
+            self.server.metrics.first_token.observe(time.perf_counter() - self.arrived)
+        return delta
+
+    def _conclude(self, prepared: _Prepared) -> Usage:
+        """Count the request as answered, and return its usage."""
+        usage = count_usage(prepared.choices, prepared.answers_per_prompt)
+        self.server.metrics.count_tokens(usage)
         self.outcome = 200
-        if not request.stream:
-            await JSONResponse(self.writer.whole(pieces, used))(*self._connection)
-            return
-        if request.stream_options.include_usage:
-            await self._event(self.writer.usage_chunk(used))
-        await self._event("[DONE]", last=True)
+        return usage
 
-    async def _event(self, data: dict[str, Any] | str, last: bool = False) -> None:
+    async def _send_error(self, error: ApiError) -> None:
+        self.outcome = error.status
+        if self.streaming:
+            await self._send_chunk(self.writer.error_chunk(error), last=True)
+        else:
+            await self._send_response(error_response(self.protocol, error))
+
+    async def _send_response(self, response: Response) -> None:
+        await response(self.http.scope, self.http.receive, self.send)
+
+    async def _send_chunk(self, chunk: str, last: bool = False) -> None:
         if not self.streaming:
             self.streaming = True
-            await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        # In ASCII: some readers of lines also break at U+2028 and the like.
-        text = data if isinstance(data, str) else json.dumps(data, separators=(",", ":"))
-        await self._send({"type": "http.response.body", "body": f"data: {text}\n\n".encode(), "more_body": not last})
+            headers = [(b"content-type", self.writer.stream_type.encode()), (b"cache-control", b"no-cache")]
+            await self._send_in_time({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._send_in_time({"type": "http.response.body", "body": chunk.encode(), "more_body": not last})
 
-    async def _send(self, message: Message) -> None:
-        with anyio.fail_after(self.worker.limits.client_seconds):
-            await self._connection[2](message)
+    async def _send_in_time(self, message: Message) -> None:
+        with anyio.fail_after(self.server.limits.client_seconds):
+            await self.send(message)
 
 
-async def _disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+async def _race(*coroutines: Coroutine[Any, Any, None]) -> None:
+    """Run the coroutines until the first one ends, and cancel the others."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        await next(asyncio.as_completed(tasks))
+    finally:
+        for task in tasks:
+            task.cancel()

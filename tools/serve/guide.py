@@ -1,36 +1,37 @@
-"""What an answer may be when it has a schema or tools: reasoning, then free text, JSON or calls."""
+"""What an answer may be when its request has a schema or tools: reasoning, and then free text, JSON or calls."""
 
 import copy
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from enum import Enum, auto
 
 import torch
 from torch import Tensor
 
+from ...engine.structure.base import Guide
 from ...engine.structure.grammar import Grammar
-from ...engine.structure.guides import Guide, SchemaGuide
+from ...engine.structure.guides import SchemaGuide
 from ...engine.structure.schemas import schema_faults
-from .calls.syntax import Schemas, Syntax, ToolCall
+from .calls.base import ToolCall
 from .errors import ApiError
 from .spelling import END_THINK, THINK, Spelling
+from .toolset import Toolset
 
-ALLOWANCE, ALLOWANCE_PER_TOKEN = 2.0, 0.025
-"""Seconds of CPU that a grammar may take from the rounds, which all requests share."""
+ALLOWANCE = 2.0
+"""Seconds of CPU that an answer's grammar may take from the rounds, which all requests share."""
 
+ALLOWANCE_PER_TOKEN = 0.025
+"""Seconds that each token of the answer adds to its allowance."""
 
-@dataclass(frozen=True)
-class Tools:
-    syntax: Syntax
-    schemas: Schemas
-    required: bool
-    several: bool
+_EOS_LENGTH = 1
+
+Step = tuple[list[int], list[int]]
+"""What `Guide.advance` returns: the picked token if it is kept, and the forced tokens that follow."""
 
 
 class _Phase(Enum):
-    CHOICE = auto()  # the next token decides what follows
+    CHOICE = auto()  # The next token decides what follows.
     THINKING = auto()
     TEXT = auto()
     JSON = auto()
@@ -38,58 +39,71 @@ class _Phase(Enum):
 
 
 class _Meter:
+    """Counts down the CPU time that one answer's grammars may still take."""
+
     def __init__(self) -> None:
-        self.left = ALLOWANCE
+        self.seconds_left = ALLOWANCE
 
     @contextmanager
     def running(self) -> Iterator[None]:
         started = time.thread_time()
         yield
-        self.left -= time.thread_time() - started
+        self.seconds_left -= time.thread_time() - started
 
 
 class ReplyGuide(Guide):
-    """Markers may be special tokens, which a grammar can't name, so they are watched for and forced out here.
+    """Leads an answer through its phases, and holds its JSON and its calls to their grammars.
 
-    `thinking` says that the prompt has opened the reasoning, and `may_think` that the answer's first token may.
-    Making one compiles the grammars and finds their first closings, which is slow: do it outside the rounds.
+    The markers between the phases may be special tokens, which a grammar can't name, so this class watches for them
+    and forces them itself. `thinking` says that the prompt has opened the reasoning, and `may_think` that the answer's
+    first token may. Making a guide compiles its grammars, which is slow, so do it outside the rounds.
     """
 
     def __init__(
         self,
         spelling: Spelling,
         json: SchemaGuide | None,
-        tools: Tools | None,
+        tools: Toolset | None,
         room: int,
         thinking: bool = False,
         may_think: bool = False,
     ) -> None:
-        self.spelling, self.json, self.tools, self.eos = spelling, json, tools, spelling.eos
-        self.think = spelling.markers.get(THINK) if may_think else None
-        self.phase, self.thought = _Phase.THINKING if thinking else _Phase.TEXT, thinking
+        self.spelling = spelling
+        self.eos = spelling.eos
+        self.json = json
         self.json_start = json.start(room) if json else []
+        self.tools = tools
         if tools:
-            self.fresh = Grammar(spelling.vocabulary, tools.syntax.grammar(tools.schemas, tools.several), is_json=True)
-            self.call_start = self.fresh.start(room)
-            self.opening, self.closing = spelling.encode(tools.syntax.opening), spelling.encode(tools.syntax.closing)
+            self.new_call = Grammar(spelling.vocabulary, tools.grammar(), is_json=True)  # Each call gets a copy.
+            self.call_start = self.new_call.start(room)
+            self.opening = spelling.encode(tools.syntax.opening)
+            self.closing = spelling.encode(tools.syntax.closing)
+        self.think_token = spelling.markers.get(THINK) if may_think else None  # It is None once it can't be picked.
         self.end_think = spelling.encode(END_THINK)
+
+        self.phase = _Phase.THINKING if thinking else _Phase.TEXT
+        self.has_thought = thinking
+        self.free_text = b""  # This is what the reasoning or the free text has come to so far.
         self.call: Grammar | None = None
-        self.written: tuple[bytes, ...] = ()  # between each finished pair of markers
-        self.text = b""  # of this phase, if it is free
-        self.meter, self.tentative, self.ran_out = _Meter(), False, False
+        self.call_texts: tuple[bytes, ...] = ()  # Each stood between a finished pair of markers.
+        self.meter = _Meter()
+        self.tentative = False  # The guide follows a draft.
+        self.ran_out = False  # The token budget, and not the model, has ended a phase.
 
     @property
     def bound(self) -> bool:
-        """The answer can't be free text."""
+        """Whether the answer must be JSON or a call, and can't be free text."""
         return bool(self.json or (self.tools and self.tools.required))
 
     @property
     def calls(self) -> list[ToolCall]:
-        return [call for text in self.written for call in self.tools.syntax.read(text.decode())] if self.tools else []
+        if not self.tools:
+            return []
+        return [call for text in self.call_texts for call in self.tools.syntax.read(text.decode())]
 
     def start(self, room: int) -> list[int]:
-        self.meter = _Meter()  # one for each sequence, which its drafts share
-        return [] if self.phase is _Phase.THINKING else self._answer()
+        self.meter = _Meter()  # Each sequence has its own, which its drafts share.
+        return [] if self.phase is _Phase.THINKING else self._begin_answer()
 
     def forbidden(self) -> Tensor | None:
         with self.meter.running():
@@ -98,125 +112,171 @@ class ReplyGuide(Guide):
             if self.phase is _Phase.CALL and self.call:
                 return self.call.forbidden()
             if self.phase is _Phase.CHOICE:
-                return self._choices()
+                return self._forbidden_choices()
             return self._mask(list(self.eos)) if self.bound else None
 
-    def advance(self, token: int, room: int | None) -> tuple[list[int], list[int]]:
+    def advance(self, token: int, room: int | None) -> Step:
         if room is not None:
-            self.meter.left += ALLOWANCE_PER_TOKEN
-            if self.meter.left < 0:
-                message = "The schema takes too long to follow. Simplify it, or offer fewer tools."
-                raise ApiError(message, "tools" if self.tools else "response_format", code="schema_too_costly")
+            self._check_allowance()
         with self.meter.running():
             if self.phase is _Phase.JSON:
-                return self._in_json(token, room)
-            if self.phase is _Phase.CALL and self.call:
-                picked, forced = self.call.advance(token, None if room is None else room - len(self.closing) - 1)
-                return picked, forced + self._after_call()
+                return self._advance_json(token, room)
+            if self.phase is _Phase.CALL:
+                return self._advance_call(token, room)
             if self.phase is _Phase.CHOICE:
-                return self._choose(token, room)
+                return self._advance_choice(token, room)
             if self.bound and room is not None and room <= len(self.end_think) + self._shortest_answer():
-                self.ran_out, self.think = True, None
-                return [], self.end_think + self._answer()
-            return self._in_text(token)
+                return [], self._cut_reasoning()
+            return self._advance_text(token)
+
+    def _check_allowance(self) -> None:
+        self.meter.seconds_left += ALLOWANCE_PER_TOKEN
+        if self.meter.seconds_left < 0:
+            message = "The schema takes too long to follow. Simplify it, or offer fewer tools."
+            raise ApiError(message, "tools" if self.tools else "response_format", code="schema_too_costly")
 
     def _shortest_answer(self) -> int:
-        """In tokens, with the EOS, as far as the grammar has found one."""
+        """The tokens of the shortest JSON or call that the grammar has found, with the EOS."""
         if self.json:
-            return len(self.json_start) + len(self.json.grammar.closing or ()) + 1
+            return len(self.json_start) + len(self.json.grammar.closing or ()) + _EOS_LENGTH
         return self._shortest_call()
 
     def _shortest_call(self) -> int:
-        return len(self._next_opening() + self.call_start + (self.fresh.closing or []) + self.closing) + 1
+        tokens = self._next_opening() + self.call_start + (self.new_call.closing or []) + self.closing
+        return len(tokens) + _EOS_LENGTH
 
     def _mask(self, tokens: list[int]) -> Tensor:
         mask = torch.zeros(self.spelling.vocabulary.size, dtype=torch.bool, device="cpu")
         mask[tokens] = True
         return mask
 
-    def _answer(self) -> list[int]:
-        """Begin what follows the reasoning. Returns what that forces, as the other steps do."""
-        self.text = b""
+    # Each method that begins or ends a phase returns the tokens that this forces.
+
+    def _cut_reasoning(self) -> list[int]:
+        """End the reasoning now, since the answer would not fit after any more of it."""
+        self.ran_out = True
+        self.think_token = None
+        return self.end_think + self._begin_answer()
+
+    def _begin_answer(self) -> list[int]:
+        """Begin what follows the reasoning."""
+        self.free_text = b""
         if not self.bound:
             self.phase = _Phase.TEXT
-        elif self.think is not None or (self.json and self.tools):
+            return []
+        if self.think_token is not None or (self.json and self.tools):
             self.phase = _Phase.CHOICE
-        else:
-            return self._begin_json() if self.json else self.opening + self._begin_call()
-        return []
+            return []
+        return self._begin_json() if self.json else self.opening + self._begin_call()
 
-    def _in_text(self, token: int) -> tuple[list[int], list[int]]:
+    def _advance_text(self, token: int) -> Step:
+        """Take a token of the reasoning or of free text, and watch for the marker that ends it."""
         if token in self.eos:
             self.done = True
             return [token], []
-        before, self.text = len(self.text), self.text + self.spelling.bytes[token]
-        if not self.thought and self.text.lstrip().startswith(THINK.encode()):
-            self.phase, self.thought = _Phase.THINKING, True
+        token_start = len(self.free_text)
+        self.free_text += self.spelling.bytes[token]
+        if not self.has_thought and self.free_text.lstrip().startswith(THINK.encode()):
+            self._begin_thinking()
         marker = self.tools.syntax.opening if self.tools and self.phase is _Phase.TEXT else END_THINK
-        at = self.text.find(marker.encode(), max(0, before - len(marker)))
-        if at < 0:
+        marker_start = self.free_text.find(marker.encode(), max(0, token_start - len(marker)))
+        if marker_start < 0:
             return [token], []
-        picked, forced = [token], []
-        if at + len(marker) < len(self.text):  # the token reaches past the marker, where a grammar may not want it
-            picked, forced = [], self.spelling.encode(self.text[before : at + len(marker)].decode(errors="ignore"))
-        self.think = None
-        return picked, forced + (self._answer() if self.phase is _Phase.THINKING else self._begin_call())
+
+        picked = [token]
+        forced = []
+        marker_end = marker_start + len(marker)
+        if marker_end < len(self.free_text):
+            # The token reaches past the marker, where a grammar may not want it. Only its part of the marker is kept.
+            picked = []
+            forced = self.spelling.encode(self.free_text[token_start:marker_end].decode(errors="ignore"))
+        self.think_token = None
+        forced += self._begin_answer() if self.phase is _Phase.THINKING else self._begin_call()
+        return picked, forced
+
+    def _begin_thinking(self) -> None:
+        self.phase = _Phase.THINKING
+        self.has_thought = True
 
     def _next_opening(self) -> list[int]:
-        separator = self.tools.syntax.separator if self.tools and self.written else None
-        return (self.spelling.encode(separator) if separator else []) + self.opening
+        """The tokens that open the next call."""
+        if self.tools and self.call_texts and self.tools.syntax.separator:
+            return self.spelling.encode(self.tools.syntax.separator) + self.opening
+        return self.opening
 
-    def _choices(self) -> Tensor:
+    def _forbidden_choices(self) -> Tensor:
+        """Forbid all but the first tokens of what may follow: reasoning, a call, JSON, or the end after a call."""
         allowed = self._next_opening()[:1] if self.tools else []
-        if self.written:
+        if self.call_texts:
             return ~self._mask([*allowed, *self.eos])
-        forbidden = ~self._mask([*allowed, *self.json_start[:1], *([] if self.think is None else [self.think])])
-        return forbidden & self.json.forbidden() if self.json and not self.json_start else forbidden
+        allowed += self.json_start[:1]
+        if self.think_token is not None:
+            allowed.append(self.think_token)
+        forbidden = ~self._mask(allowed)
+        if self.json and not self.json_start:  # The JSON may start in several ways.
+            forbidden &= self.json.forbidden()
+        return forbidden
 
-    def _choose(self, token: int, room: int | None) -> tuple[list[int], list[int]]:
-        think, self.think = self.think, None
-        if token == think:
-            self.phase, self.thought = _Phase.THINKING, True
+    def _advance_choice(self, token: int, room: int | None) -> Step:
+        opens_reasoning = token == self.think_token
+        self.think_token = None
+        if opens_reasoning:
+            self._begin_thinking()
             return [token], []
-        if self.tools and token == (opening := self._next_opening())[0]:
-            if self.written and room is not None and room < self._shortest_call():
-                self.done = self.ran_out = True
+        if self.tools and token == self._next_opening()[0]:
+            if self.call_texts and room is not None and room < self._shortest_call():
+                self.done = True
+                self.ran_out = True
                 return [], [self.eos[0]]
-            return [token], opening[1:] + self._begin_call()
-        if self.written or not self.json:
+            return [token], self._next_opening()[1:] + self._begin_call()
+        if self.call_texts or not self.json:
             self.done = True
             return [token], []
-        start = self._begin_json()
-        return ([token], start[1:]) if start else self._in_json(token, room)
+        json_start = self._begin_json()
+        if json_start:
+            return [token], json_start[1:]
+        return self._advance_json(token, room)
 
     def _begin_json(self) -> list[int]:
         assert self.json
-        self.phase, self.done = _Phase.JSON, self.json.done
+        self.phase = _Phase.JSON
+        self.done = self.json.done
         return self.json_start
 
-    def _in_json(self, token: int, room: int | None) -> tuple[list[int], list[int]]:
+    def _advance_json(self, token: int, room: int | None) -> Step:
         assert self.json
-        added = self.json.advance(token, room)
+        step = self.json.advance(token, room)
         self.done = self.json.done
-        return added
+        return step
 
     def _begin_call(self) -> list[int]:
-        self.phase, self.call = _Phase.CALL, self.fresh.copy()
+        self.phase = _Phase.CALL
+        self.call = self.new_call.copy()
         self.call.tentative = self.tentative
-        return self.call_start + self._after_call()
+        return self.call_start + self._close_call_if_complete()
 
-    def _after_call(self) -> list[int]:
+    def _advance_call(self, token: int, room: int | None) -> Step:
+        assert self.call
+        call_room = None if room is None else room - len(self.closing) - _EOS_LENGTH
+        picked, forced = self.call.advance(token, call_room)
+        return picked, forced + self._close_call_if_complete()
+
+    def _close_call_if_complete(self) -> list[int]:
         assert self.tools and self.call and self.call.scanner
         if not (self.call.complete or self.call.exhausted):
             return []
-        self.written += (self.call.scanner.text,)
-        self.phase, self.ran_out, self.call = _Phase.CHOICE, self.ran_out or self.call.steered, None
-        self.done = self.ran_out or not (self.tools.several and self.tools.syntax.separator)
+        self.call_texts += (self.call.scanner.text,)
+        self.ran_out = self.ran_out or self.call.steered
+        self.call = None
+        self.phase = _Phase.CHOICE
+        may_open_another = self.tools.parallel and self.tools.syntax.separator
+        self.done = self.ran_out or not may_open_another
         return [*self.closing, self.eos[0]] if self.done else self.closing
 
     def copy(self) -> "ReplyGuide":
         other = copy.copy(self)
-        other.json, other.call = self.json and self.json.copy(), self.call and self.call.copy()
+        other.json = self.json.copy() if self.json else None
+        other.call = self.call.copy() if self.call else None
         return other
 
     def for_draft(self) -> "ReplyGuide":

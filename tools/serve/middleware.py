@@ -15,7 +15,8 @@ from .errors import ApiError
 OPEN_PATHS = ("/health", "/metrics")
 """These routes need no API key. Every other one does, and so does a path that has no route."""
 
-Refuse = Callable[[ApiError], Response]
+Refuse = Callable[[str, ApiError], Response]
+"""Makes the response to a refused request, from its path and the error."""
 
 
 def access_checks(access: Access, refuse: Refuse) -> list[Middleware]:
@@ -54,7 +55,8 @@ class OriginCheck(CORSMiddleware):
             await super().__call__(scope, receive, send)
             return
         message = "Web pages from this Origin may not call the server. Start it with --allow-origin ORIGIN."
-        await self.refuse(ApiError(message, status=403, code="origin_not_allowed"))(scope, receive, send)
+        refusal = ApiError(message, status=403, code="origin_not_allowed")
+        await self.refuse(scope["path"], refusal)(scope, receive, send)
 
 
 class KeyCheck:
@@ -70,7 +72,8 @@ class KeyCheck:
             await self.app(scope, receive, send)
             return
         message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-        await self.refuse(ApiError(message, status=401, code="invalid_api_key"))(scope, receive, send)
+        refusal = ApiError(message, status=401, code="invalid_api_key")
+        await self.refuse(scope["path"], refusal)(scope, receive, send)
 
     def _may_pass(self, scope: Scope) -> bool:
         path = scope["path"].removeprefix(scope.get("root_path", ""))

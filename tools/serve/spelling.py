@@ -3,33 +3,45 @@
 from typing import Any
 
 from ...engine.structure.vocabulary import Vocabulary
-from .calls.syntax import JsonSyntax, PythonSyntax
+from .calls.json_syntax import JsonSyntax
+from .calls.python_syntax import PythonSyntax
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 _MARKERS = (THINK, END_THINK, JsonSyntax.opening, JsonSyntax.closing, PythonSyntax.opening, PythonSyntax.closing)
 
 
 class Spelling:
-    """A special token adds nothing, unless it marks reasoning or a call."""
+    """A marker is a text that opens or closes reasoning or a call. Any other special token is hidden from answers."""
 
     def __init__(self, tokenizer: Any, vocab_size: int, eos: tuple[int, ...]) -> None:
-        self.tokenizer, self.eos = tokenizer, eos
+        self.tokenizer = tokenizer
+        self.eos = eos
         self.vocabulary = Vocabulary.of(tokenizer, vocab_size, eos)
-        known = min(len(tokenizer), vocab_size)
-        self.bytes = [self.vocabulary.tokens.decode_bytes([token]) for token in range(known)]
-        self.bytes += [b""] * (vocab_size - known)
-        self.markers: dict[str, int] = {}  # those that have a token of their own
+        self.markers: dict[str, int] = {}  # The markers that have a token of their own.
+        self.hidden: dict[int, str] = {}  # The texts of the hidden tokens, which stop strings may name.
+        # The backbone's vocabulary may be padded beyond the tokenizer's.
+        self.bytes = [b""] * vocab_size
+        for token in range(min(len(tokenizer), vocab_size)):
+            self.bytes[token] = self.vocabulary.tokens.decode_bytes([token])
         for token, added in tokenizer.added_tokens_decoder.items():
             if token < vocab_size:
-                self.bytes[token] = b"" if added.special and added.content not in _MARKERS else added.content.encode()
-                self.markers |= {added.content: token} if added.content in _MARKERS else {}
+                self._spell_added_token(token, added.content, added.special)
+
+    def _spell_added_token(self, token: int, text: str, special: bool) -> None:
+        self.bytes[token] = text.encode()
+        if text in _MARKERS:
+            self.markers[text] = token
+        elif special:
+            self.hidden[token] = text
+            self.bytes[token] = b""
 
     def encode(self, text: str) -> list[int]:
-        """For a marker, or a part of one."""
-        return [self.markers[text]] if text in self.markers else self.vocabulary.tokens.tokenize_str(text)
+        """The tokens of a marker, or of a part of one."""
+        return [self.markers[text]] if text in self.markers else self.vocabulary.encode(text.encode())
 
-    def first(self, token: int) -> bytes:
-        """At the start of a text, some tokenizers drop the space that marks a word."""
+    def at_start(self, token: int) -> bytes:
+        """A token's bytes at the start of a text, where some tokenizers drop the space that marks a word."""
         text = self.bytes[token]
-        dropped = text.startswith(b" ") and not self.tokenizer.decode([token]).startswith(" ")
-        return text[1:] if dropped else text
+        drops_space = text.startswith(b" ") and not self.tokenizer.decode([token]).startswith(" ")
+        return text[1:] if drops_space else text

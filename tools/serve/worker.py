@@ -1,55 +1,76 @@
-"""The thread that drives the scheduler. It never waits for a client: pieces go into each request's own queue."""
+"""The thread that drives the scheduler. It never waits for a client, as each request has its own queue of events."""
 
 import asyncio
-import logging
 import queue
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 from ...engine.decode.method import Engine
 from ...engine.decode.prefixes import PrefixCache
 from ...engine.decode.scheduler import Progress, Scheduler
 from ...engine.decode.sequence import Sequence
-from .choice import Choice, Piece
-from .errors import ApiError, internal_error
+from .choice import Choice
+from .errors import ApiError, forget_frames, internal_error, log_failure, too_busy
+from .events import Delta
 from .limits import Limits
 
-logger = logging.getLogger("diffusion_lfm")
+IDLE_SECONDS = 1.0
+"""After so long without work, the KV cache shrinks to the kept prefixes. That copies them, so it is not done sooner."""
 
 
 class Job:
-    """A request's answers, on their way from the worker to the event loop that made it."""
+    """A request's answers, on their way from the worker's thread to the event loop that made the job."""
 
     def __init__(self, choices: list[Choice]) -> None:
-        self.choices, self._loop = choices, asyncio.get_running_loop()
-        self.added = False  # to the scheduler
-        self._events: asyncio.Queue[Piece | ApiError] = asyncio.Queue()  # `max_new_tokens` bounds it
+        self.choices = choices
+        self.unfinished = len(choices)  # The last delta of so many answers has not been received.
+        self.received = 0
+        self.added = False  # The scheduler has got its sequences.
+        self._loop = asyncio.get_running_loop()
+        self._events: asyncio.Queue[Delta | ApiError] = asyncio.Queue()  # The answers' lengths bound it.
 
-    def post(self, event: Piece | ApiError) -> None:
+    def post(self, event: Delta | ApiError) -> None:
         self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
-    async def next(self) -> Piece:
+    async def next_delta(self) -> Delta:
         event = await self._events.get()
         if isinstance(event, ApiError):
             raise event
+        self.received += 1
+        if event.finish:
+            self.unfinished -= 1
         return event
 
 
-class Worker:
-    """Its public methods are for the event loop. Only its own thread touches the scheduler."""
+class _Owner(NamedTuple):
+    job: Job
+    choice: Choice
 
-    def __init__(self, engine: Engine, limits: Limits) -> None:
-        self.engine, self.limits = engine, limits
-        self.scheduler = self._new_scheduler()
-        self._owners: dict[Sequence, tuple[Job, Choice]] = {}  # the answers that wait or run
-        self._claimed = 0  # those that are being prepared
-        self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+
+class Worker:
+    """Its public methods are for the event loop, and leave orders. Only its own thread drives the scheduler."""
+
+    def __init__(self, engine: Engine, limits: Limits, kv_cache_bytes: int) -> None:
+        self.limits = limits
+        self.scheduler = Scheduler(
+            engine,
+            max_running=limits.max_running,
+            prefixes=PrefixCache(limits.prefix_cache_mib << 20),
+            memory_budget=kv_cache_bytes,
+        )
         self.thread = threading.Thread(target=self._run, name="diffusion-lfm scheduler", daemon=True)
+        self._owners: dict[Sequence, _Owner] = {}  # These answers wait or run.
+        self._claimed = 0  # So many more are being prepared.
+        self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._may_shrink = False  # Passes have run since the KV cache last shrank.
+        self._stopped = False
 
     @property
     def load(self) -> int:
+        """The number of answers that the server holds."""
         return self._claimed + len(self._owners)
 
     @contextmanager
@@ -59,7 +80,7 @@ class Worker:
         if answers > places:
             raise ApiError(f"n asks for {answers} answers in all, and this server holds {places}. Lower it.", "n")
         if self.load + answers > places:
-            raise ApiError("The queue is full. Try again later.", status=429, code="rate_limit_exceeded")
+            raise too_busy("The queue is full.")
         self._claimed += answers
         try:
             yield
@@ -68,9 +89,9 @@ class Worker:
 
     @contextmanager
     def running(self, choices: list[Choice]) -> Iterator[Job]:
-        """Whatever has not ended when this is left is aborted before the next round."""
+        """Run the choices. Any that has not ended when the block is left is aborted before the next round."""
         job = Job(choices)
-        self._owners.update({choice.sequence: (job, choice) for choice in choices})
+        self._owners.update({choice.sequence: _Owner(job, choice) for choice in choices})
         self._orders.put(partial(self._add, job))
         try:
             yield job
@@ -78,66 +99,83 @@ class Worker:
             self._orders.put(partial(self._drop, job))
 
     def stop(self) -> None:
-        self._orders.put(None)
+        self._orders.put(self._stop)
         self.thread.join()
 
-    def _new_scheduler(self) -> Scheduler:
-        prefixes = PrefixCache(self.limits.prefix_cache_mib << 20)
-        return Scheduler(self.engine, max_running=self.limits.max_running, prefixes=prefixes)
+    def _stop(self) -> None:
+        self._stopped = True
 
     def _run(self) -> None:
-        while True:
+        while not self._stopped:
             try:
-                if self.scheduler.busy and self._orders.empty():
-                    for progress in self.scheduler.step():
-                        self._deliver(progress)
-                elif order := self._orders.get():
-                    order()
-                else:
-                    return
-            except Exception:
-                logger.exception("A pass failed, and with it the requests that it served.")
-                self._recover()
+                self._work()
+            except Exception as error:
+                log_failure("A pass failed, and with it the requests that it served.", error)
+                self._fail_running_jobs()
+
+    def _work(self) -> None:
+        """Carry out one order, or else run one pass. With neither to do, wait for an order."""
+        if self.scheduler.busy and self._orders.empty():
+            self._may_shrink = True
+            for progress in self.scheduler.step():
+                self._deliver(progress)
+            return
+        try:
+            order = self._orders.get(timeout=IDLE_SECONDS if self._may_shrink else None)
+        except queue.Empty:
+            order = self._shrink
+        order()
+
+    def _shrink(self) -> None:
+        self._may_shrink = False
+        self.scheduler.release_memory()
 
     def _add(self, job: Job) -> None:
         job.added = True
-        for choice in job.choices:
-            self.scheduler.add(choice.sequence)
+        with self._failing_alone(job):
+            for choice in job.choices:
+                self.scheduler.add(choice.sequence)
 
     def _drop(self, job: Job) -> None:
         for choice in job.choices:
             if self._owners.pop(choice.sequence, None):
                 self.scheduler.abort(choice.sequence)
+            if choice.sequence.error:
+                forget_frames(choice.sequence.error)
 
     def _fail(self, job: Job, error: ApiError) -> None:
         self._drop(job)
         job.post(error)
 
+    @contextmanager
+    def _failing_alone(self, job: Job) -> Iterator[None]:
+        """An error in this block ends the job, and no other."""
+        try:
+            yield
+        except ApiError as refusal:
+            forget_frames(refusal)
+            self._fail(job, refusal)
+        except Exception as error:
+            log_failure("A request failed.", error)
+            self._fail(job, internal_error())
+
     def _deliver(self, progress: Progress) -> None:
         sequence = progress.sequence
-        if sequence not in self._owners:  # another of its request's answers has just failed
+        if sequence not in self._owners:  # Another answer of its request has just failed.
             return
         job, choice = self._owners[sequence]
-        try:
-            piece = choice.read(progress.tokens)
-        except ApiError as error:
-            self._fail(job, error)
-        except Exception:
-            logger.exception("A request failed.")
-            self._fail(job, internal_error())
-        else:
-            if piece.finish:
+        with self._failing_alone(job):
+            delta = choice.read(progress.tokens)
+            if delta.finish:
                 del self._owners[sequence]
-                if not sequence.finish:
+                if not sequence.finish:  # A stop string has ended the answer.
                     self.scheduler.abort(sequence)
-            if piece.finish or piece.content or piece.reasoning or piece.logprobs:
-                job.post(piece)
+            if not delta.is_empty:
+                job.post(delta)
 
-    def _recover(self) -> None:
-        """Nothing that the failed pass has touched is trusted. Requests that were still waiting go on."""
-        waiting, self.scheduler = self.scheduler.waiting, self._new_scheduler()
-        for sequence in waiting:
-            self.scheduler.add(sequence)
-        spared = set(waiting)
-        for job in {job for sequence, (job, _) in self._owners.copy().items() if job.added and sequence not in spared}:
+    def _fail_running_jobs(self) -> None:
+        """Nothing that a failed pass may have touched is trusted. Requests that were still waiting go on."""
+        waiting = set(self.scheduler.waiting)
+        owners = self._owners.copy()  # The event loop may add to them meanwhile.
+        for job in {owner.job for sequence, owner in owners.items() if owner.job.added and sequence not in waiting}:
             self._fail(job, internal_error())

@@ -1,5 +1,6 @@
 """A real server on loopback, in a thread of the test's own process."""
 
+import itertools
 import json
 import socket
 import threading
@@ -15,6 +16,7 @@ from transformers import PreTrainedTokenizerFast
 
 openai, uvicorn, httpx, _ = map(pytest.importorskip, ("openai", "uvicorn", "httpx", "prometheus_client"))
 
+from diffusion_lfm.tools.serve.access import Access  # noqa: E402
 from diffusion_lfm.tools.serve.app import create_app  # noqa: E402
 from diffusion_lfm.tools.serve.limits import Limits  # noqa: E402
 from prometheus_client.parser import text_string_to_metric_families  # noqa: E402
@@ -23,9 +25,28 @@ CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
 ENDLESS = {"logit_bias": {str(EOS): -100}}
 
 
+class Configured:
+    """A model as one server sees it: with another tokenizer, and with more in its generation config."""
+
+    def __init__(self, model, tokenizer, **settings):
+        self.model = model
+        self.tokenizer = tokenizer or model.default_tokenizer()
+        self.settings = settings
+
+    def __getattr__(self, name):
+        return getattr(self.model, name)
+
+    def default_tokenizer(self):
+        return self.tokenizer
+
+    def generation_defaults(self):
+        return self.model.generation_defaults() | self.settings
+
+
 class Served:
     def __init__(self, app, port, key):
-        self.server, self.port = app.state.server, port
+        self.server = app.state.server
+        self.port = port
         self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=120)
         # The client then checks every body and chunk against the package's own types.
         self.client = connect(port, key or "none", _strict_response_validation=True)
@@ -37,10 +58,9 @@ class Served:
         return self.client.completions.create(model="any", prompt=prompt, **options)
 
     def metric(self, name, **labels):
-        samples = (
-            one for family in text_string_to_metric_families(self.http.get("/metrics").text) for one in family.samples
-        )
-        return sum(one.value for one in samples if one.name == f"diffusion_lfm_{name}" and one.labels == labels)
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples if sample.labels == labels]
+        return sum(sample.value for sample in samples if sample.name == f"diffusion_lfm_{name}")
 
     def send(self, body, receive_buffer=None):
         """A chat request on a connection of the test's own, which may leave, or not read."""
@@ -53,8 +73,49 @@ class Served:
         return connection
 
     def processing(self, processor):
-        """Requests without biases or penalties get this logits processor."""
-        return mock.patch.dict(self.server.preparer.defaults, logits_processor=[processor])
+        """Requests get this logits processor."""
+        return mock.patch.dict(self.server.preparer.model.settings, logits_processor=[processor])
+
+    @contextmanager
+    def recording(self):
+        """Yields a list that gets every sequence that reaches the scheduler."""
+        sequences = []
+        scheduler = self.server.worker.scheduler
+        add = scheduler.add
+
+        def record(sequence):
+            sequences.append(sequence)
+            add(sequence)
+
+        with mock.patch.object(scheduler, "add", record):
+            yield sequences
+
+    def prompt_of(self, messages=CHAT, **options):
+        """The ids that the model reads for a chat."""
+        with self.recording() as sequences:
+            self.chat(messages, max_tokens=1, **options)
+        return sequences[0].prompt
+
+    @contextmanager
+    def rounds_held(self):
+        """The scheduler stops before its next round, and plays one for each release of what this yields."""
+        gate = threading.Semaphore(0)
+        scheduler = self.server.worker.scheduler
+        step = scheduler.step
+        with mock.patch.object(scheduler, "step", lambda: gate.acquire() and step()):
+            try:
+                yield gate
+            finally:
+                gate.release(1 << 16)
+
+    def picking(self, prompt, tokens):
+        """After `prompt`, the model picks these tokens, and then the EOS."""
+
+        def script(ids, scores):
+            remaining = [*tokens[ids.shape[1] - len(prompt) :], EOS]
+            return scores.index_fill(1, torch.tensor(remaining[:1], device=scores.device), 1000)
+
+        return self.processing(script)
 
     def saying(self, text):
         """The model wants to write `text` and end. Where a grammar forbids that, it is left to itself."""
@@ -81,6 +142,20 @@ def connect(port, key="none", **options):
     )
 
 
+def failing_once(owner, name):
+    """The method's next call does its work, and then runs out of memory."""
+    method = getattr(owner, name)
+    calls = itertools.count()
+
+    def fail(*arguments):
+        result = method(*arguments)
+        if next(calls) == 0:
+            raise MemoryError
+        return result
+
+    return mock.patch.object(owner, name, fail)
+
+
 def until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -89,11 +164,10 @@ def until(condition, seconds=60):
 
 
 @contextmanager
-def serve(model, tokenizer=None, key=None, pacing=False, **limits):
+def serve(model, tokenizer=None, key=None, pacing=False, access=None, **limits):
     """Drafts never pay on a tiny model, so with `pacing` they would go untested."""
-    with mock.patch.object(model, "default_tokenizer", return_value=tokenizer or model.default_tokenizer()):
-        app = create_app(model, model.engine(), Limits(**limits), key)
-    app.state.server.preparer.defaults["pacing"] = pacing
+    access = access or Access((key,) if key else ())
+    app = create_app(Configured(model, tokenizer, pacing=pacing), model.engine(), Limits(**limits), access)
     server = uvicorn.Server(uvicorn.Config(app, port=0, log_config=None, timeout_graceful_shutdown=5))
     thread = threading.Thread(target=server.run)
     thread.start()

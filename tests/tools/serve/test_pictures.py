@@ -1,7 +1,10 @@
 """`image_url` parts."""
 
 import base64
+import copy
 import io
+import re
+from unittest import mock
 
 import pytest
 from helpers import ROOT, load
@@ -35,12 +38,51 @@ def turn(*parts, role="user"):
 
 def test_answers_are_the_stock_models_and_a_prefix_is_known_by_its_image(served, smol_stock):
     cached = []
-    for parts in ([1, "What?"], [2, "What?"], [1, "Where?"], ["This", 1, "or", 2], ["No image"]):
+    look = "Look well. " * 10  # Inside a message, reuse ends at a multiple of 64 tokens.
+    for parts in ([1, look + "What?"], [2, look + "What?"], [1, look + "Where?"], ["This", 1, "or", 2], ["No image"]):
         reply = served.chat(turn(*(sent(picture(one)) if isinstance(one, int) else one for one in parts)), max_tokens=8)
         chat = asking(*(picture(one) if isinstance(one, int) else one for one in parts))
         assert reply.choices[0].message.content == stock_text(*smol_stock, chat)
         cached.append(reply.usage.prompt_tokens_details.cached_tokens)
     assert cached[2] >= cached[1] + 4  # the image's tokens are shared only with the same image
+
+
+def test_a_question_about_the_image_tag_is_text(served, smol_stock):
+    tokenizer = smol_stock[1].tokenizer
+    for parts in ([], [sent(picture(1))]):
+        plain = served.prompt_of(turn(*parts, "What is it?"))
+        prompt = served.prompt_of(turn(*parts, "What is <image>?"))
+        assert sum(token < 0 for token in prompt) == sum(token < 0 for token in plain)
+        assert tokenizer.convert_tokens_to_ids("<image>") not in prompt
+        assert "What is <image>?" in tokenizer.decode([token for token in prompt if token >= 0])
+
+
+def test_a_template_that_reads_only_parts_gets_every_text(served, smol_stock):
+    tokenizer = copy.deepcopy(smol_stock[1].tokenizer)
+    tokenizer.chat_template = re.sub(r"\(\[\{.*?\) %\}", "turn['content'] %}", tokenizer.chat_template)
+    assert "is string" not in tokenizer.chat_template
+    system = [{"role": "system", "content": "Be brief."}]
+    with serve(served.server.preparer.model.model, tokenizer) as strict:
+        for messages in (turn("What?"), turn(sent(picture(1)), "What?"), [{"role": "user", "content": "What?"}]):
+            prompt = strict.prompt_of(system + messages)
+            text = tokenizer.decode([token for token in prompt if token >= 0])
+            assert "system: Be brief." in text and "What?" in text
+            assert prompt == served.prompt_of(system + messages)
+
+
+def test_an_image_is_neither_cached_nor_remembered_across_scopes(served):
+    encoder = served.server.preparer.model.vision()
+    runs = []
+
+    def read(*arguments, read=encoder.read):
+        encoded = read(*arguments)
+        runs.append(encoded.tower_runs)
+        return encoded
+
+    with mock.patch.object(encoder, "read", read):
+        replies = [served.chat(turn(sent(picture(7)), "What?"), user=user) for user in ("ann", "bob", "ann")]
+    assert [bool(reply.usage.prompt_tokens_details.cached_tokens) for reply in replies] == [False, False, True]
+    assert runs[0] == runs[1] > runs[2] == 0
 
 
 @pytest.mark.parametrize(
@@ -51,7 +93,6 @@ def test_answers_are_the_stock_models_and_a_prefix_is_known_by_its_image(served,
         (turn(sent(picture(1), cut=80)), "Image 1 is cut short"),
         (turn(*[sent(picture(1))] * 9), "limit is 8"),
         (turn(*[sent(Image.new("1", (6000, 6000)))] * 2), "together are over"),
-        (turn(sent(picture(1)), "<image>"), "2 placeholders for 1 images"),
         (turn(sent(picture(1)), role="system"), "Only a user"),
         (turn({"type": "image_url", "image_url": 7}), "only text and image_url"),
     ],

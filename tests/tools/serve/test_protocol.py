@@ -1,6 +1,7 @@
 """The endpoints, through the real openai client, against the backbone's own generate."""
 
 import json
+import re
 
 import pydantic
 import pytest
@@ -33,7 +34,8 @@ def test_a_chat_is_the_backbones(served, lfm, tok):
     assert streamed(chunks) == expected and len({chunk.id for chunk in chunks}) == 1 < len(chunks)
     assert [chunk.choices[0].delta.role for chunk in chunks[:2]] == ["assistant", None]
     assert [chunk.choices[0].finish_reason for chunk in chunks[-2:]] == [None, "length"]
-    assert not last.choices and last.usage.prompt_tokens_details.cached_tokens == n - 1
+    header = tok.encode("<|im_start|>assistant\n", add_special_tokens=False)
+    assert not last.choices and last.usage.prompt_tokens_details.cached_tokens == n - len(header)
     parts = [{"role": "user", "content": [{"type": "text", "text": CHAT[0]["content"]}]}]
     assert served.chat(parts, max_tokens=None, max_completion_tokens=12).choices[0].message.content == expected
 
@@ -102,6 +104,68 @@ def test_a_stop_string_is_left_out(served):
         assert streamed(served.chat(stop="on and", stream=True, max_tokens=40)) == "héllo wörld, and so on"
 
 
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [
+        ("<|im_start|>", "ab"),
+        ("b<|im_start|>", "a"),
+        ("<|im_start|>c", "ab"),
+        ("ab<|im_start|>cd<|endoftext|><|pad|>e", ""),
+        ("b<|im", "a"),
+        ("start|>c", "ab"),
+        ("|><|", "abcd"),
+        ("f<|im_end|>", "abcde"),
+        ("bc", "a"),  # The content holds it, since the special token is not shown.
+        ("<|im_start|>x", "abcdef"),
+        ("<|im_end|>", "abcdef"),
+    ],
+)
+def test_a_stop_string_may_name_special_tokens(served, tok, stop, expected):
+    tokens = tok.encode("ab<|im_start|>cd<|endoftext|><|pad|>ef", add_special_tokens=False)
+    with served.picking(chat_ids(tok), tokens):
+        choice = served.chat(stop=stop).choices[0]
+        assert (choice.message.content, choice.finish_reason) == (expected, "stop")
+        assert streamed(served.chat(stop=stop, stream=True)) == expected
+        assert served.complete(chat_ids(tok), stop=stop).choices[0].text == expected
+
+
+def test_a_special_stop_fires_as_the_first_token_and_the_eos_leaves_json_whole(served, tok):
+    answer = served.chat(stop="<|im_start|>", logit_bias={str(tok.convert_tokens_to_ids("<|im_start|>")): 100})
+    assert (answer.choices[0].finish_reason, answer.usage.completion_tokens) == ("stop", 1)
+    choice = served.chat(stop="<|im_end|>", response_format=schema_format({"const": 7})).choices[0]
+    assert (choice.message.content, choice.finish_reason) == ("7", "stop")
+
+
+@settings(max_examples=300)
+@given(st.lists(st.sampled_from(["a", "b", "<x>"])), st.lists(st.text("ab<x>", min_size=1, max_size=5), max_size=2))
+def test_the_content_ends_at_the_first_stop_string_in_the_shown_or_the_spelt_text(tokens, stops):
+    reader = Reader(stops)
+    released = [reader.feed_hidden(token) if token == "<x>" else reader.feed(token.encode()) for token in tokens]
+    content = "".join(part.content for part in [*released, reader.feed(b"", last=True)])
+
+    contents_before_a_stop = []
+    for count in range(len(tokens) + 1):
+        spelt = "".join(tokens[:count])
+        for text in (spelt, spelt.replace("<x>", "")):
+            contents_before_a_stop += [re.sub("[<x>]", "", text.split(stop)[0]) for stop in stops if stop in text]
+        if contents_before_a_stop:
+            break
+    assert content == min(contents_before_a_stop, key=len, default=spelt.replace("<x>", ""))
+    assert reader.stopped == bool(contents_before_a_stop)
+
+
+def test_a_raw_prompt_keeps_its_special_tokens_and_gets_one_bos(served, tok):
+    turn = "<|im_start|>user\nHi<|im_end|>"
+    ids = tok.encode(turn, add_special_tokens=False)
+    bos = tok.bos_token
+    with served.recording() as sequences:
+        served.complete([turn, bos + turn, bos + bos + turn, turn + bos, bos, ""], max_tokens=1)
+        served.complete(ids, max_tokens=1)
+    assert ids[0] == tok.convert_tokens_to_ids("<|im_start|>") and ids[-1] == EOS
+    expected = [[1, *ids], [1, *ids], [1, 1, *ids], [1, *ids, 1], [1], [1], ids]
+    assert [sequence.prompt for sequence in sequences] == expected
+
+
 @settings(max_examples=200)
 @given(st.lists(st.sampled_from(["a", "b", " ", "é", "<think>", "</think>", "<", "</"])), st.integers(1, 5))
 def test_text_is_split_alike_however_it_arrives(parts, size):
@@ -132,6 +196,22 @@ def test_response_formats(served, lfm, tok):
     assert served.chat(response_format=fixed, stop="b").choices[0].finish_reason == "length"
 
 
+@pytest.mark.parametrize("kind", ["json_object", "json_schema"])
+def test_a_schema_is_enforced_wherever_it_is_put(served, kind):
+    schema = {"type": "object", "properties": {"a": {"const": 7}}, "required": ["a"], "additionalProperties": False}
+    for place in ({"schema": schema}, {"json_schema": {"name": "x", "strict": True, "schema": schema}}):
+        form = {"type": kind, **place}
+        assert served.chat(response_format=form).choices[0].message.content == '{"a": 7}'
+        assert served.complete("x", extra_body={"response_format": form}).choices[0].text == '{"a": 7}'
+
+
+def test_fields_that_change_nothing_pass_inside_messages_and_tools(served):
+    reply = {"role": "assistant", "content": "Hi"}
+    echoed = reply | {"refusal": None, "audio": None, "function_call": None, "annotations": [], "images": []}
+    tool = function(strict=True) | {"cache_control": {"type": "ephemeral"}}
+    assert served.prompt_of([echoed], tools=[tool]) == served.prompt_of([reply], tools=[function()])
+
+
 def test_an_answer_that_fails_the_second_check_is_an_error(served):
     form = {"type": "json_schema", "json_schema": {"schema": {"oneOf": [{"type": "integer"}, {"enum": [7, "a"]}]}}}
     with served.saying("7"):
@@ -156,6 +236,12 @@ REFUSED = {
         [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "cat.png"}}]}],
         [{"role": "user", "content": "x " * 500}],
         [{"role": "assistant", "tool_calls": [function(arguments="{")]}],
+        [{"role": "user", "tool_calls": [function(arguments="{}")]}],
+        [{"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}],
+        [{"role": "assistant", "refusal": "No."}],
+        [{"role": "assistant", "content": "The", "prefix": True}],
+        [{"role": "user", "content": "What is it?", "images": ["AAAA"]}],
+        [{"role": "user", "content": [{"type": "image_url", "text": "This", "image_url": {"url": "data:;base64,"}}]}],
     ],
     "max_tokens": [0, 201, "9"],
     "n": [0, 129],
@@ -166,6 +252,11 @@ REFUSED = {
     "response_format": [
         {"type": "yaml"},
         {"type": "json_schema"},
+        {"type": "text", "schema": {"const": 1}},
+        {"type": "json_object", "regex": "a"},
+        {"type": "json_object", "properties": {"a": {}}},
+        {"type": "json_schema", "json_schema": {"schema": {}, "required": ["a"]}},
+        schema_format({"const": 1}) | {"schema": {"const": 2}},
         schema_format({"type": "text"}),
         schema_format({"$ref": "other.json"}),
         schema_format({"description": "x" * 140_000}),
@@ -173,6 +264,8 @@ REFUSED = {
     "tools": [
         [function('a"b')],
         [function(), function()],
+        [function(input_schema={"properties": {"a": {}}})],
+        [function() | {"parameters": {"properties": {"a": {}}}}],
         [function(parameters={"type": "array"})],
         [function(parameters={"properties": 3, "required": [[]]})],
         [function(parameters={"properties": {}, "required": [[]]})],

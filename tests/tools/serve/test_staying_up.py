@@ -8,13 +8,12 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 from crowd import alone, ask_together, make_requests
 from diffusion_lfm.engine.decode.sequence import Sequence
-from servers import CHAT, ENDLESS, backbone_text, chat_ids, connect, openai, serve, until
+from servers import CHAT, ENDLESS, backbone_text, chat_ids, connect, failing_once, openai, serve, until
 
 pytestmark = pytest.mark.slow
 
@@ -28,17 +27,6 @@ def expected(lfm, tok):
 
 def text(served, **options):
     return served.chat(**options).choices[0].message.content
-
-
-@contextmanager
-def rounds_held(served):
-    """The scheduler stops before its next round, and plays one for each release of what this yields."""
-    gate, scheduler = threading.Semaphore(0), served.server.worker.scheduler
-    with mock.patch.object(scheduler, "step", side_effect=lambda step=scheduler.step: gate.acquire() and step()):
-        try:
-            yield gate
-        finally:
-            gate.release(1 << 16)
 
 
 @pytest.mark.parametrize(("name", "pacing"), [("llama", True), ("lfm2", False)])
@@ -56,7 +44,7 @@ def test_a_crowd_gets_the_answers_that_each_would_get_alone(shared_model, tok, n
 
 def test_requests_share_their_passes(lfm):
     with serve(lfm) as served, ThreadPoolExecutor(4) as pool:
-        with rounds_held(served):
+        with served.rounds_held():
             answers = [pool.submit(served.chat, max_tokens=40, **ENDLESS) for _ in range(4)]
             until(lambda: len(served.server.worker._owners) == 4)
         assert sum(answer.result().usage.completion_tokens for answer in answers) == 160
@@ -67,7 +55,7 @@ def test_requests_share_their_passes(lfm):
 def test_a_full_queue_refuses_and_a_disconnect_frees_its_place_within_a_round(lfm, expected, stream):
     with serve(lfm, max_running=1, max_queue=1) as served:
         worker = served.server.worker
-        with rounds_held(served) as gate:
+        with served.rounds_held() as gate:
             with served.send(LONG | {"stream": stream}), served.send(LONG | {"stream": stream}):
                 until(lambda: len(worker._owners) == 2)
                 gate.release(2)
@@ -112,7 +100,7 @@ def test_a_failing_request_fails_alone_and_its_prompt_is_not_logged(lfm, tok, ex
         return 1 / 0 if ids.shape[1] == len(chat_ids(tok, secret)) + 40 else scores
 
     with serve(lfm) as served, served.processing(broken), ThreadPoolExecutor(2) as pool:
-        with rounds_held(served):
+        with served.rounds_held():
             failing, healthy = pool.submit(served.chat, secret, max_tokens=50), pool.submit(text, served)
             until(lambda: len(served.server.worker._owners) == 2)
         assert failing.exception().status_code == 500 and healthy.result() == expected
@@ -124,12 +112,13 @@ def test_a_failing_request_fails_alone_and_its_prompt_is_not_logged(lfm, tok, ex
 def test_a_failing_pass_spares_the_queue(lfm, expected):
     with serve(lfm, max_running=1) as served, ThreadPoolExecutor(2) as pool:
         worker = served.server.worker
-        worker.scheduler._run_pass = mock.Mock(side_effect=MemoryError)
-        with rounds_held(served):
+        with failing_once(worker.scheduler.backend, "forward"), served.rounds_held() as gate:
             first = pool.submit(text, served)
             until(lambda: len(worker._owners) == 1)
             second = pool.submit(text, served, n=2, temperature=0)
             until(lambda: len(worker._owners) == 3)
+            gate.release()
+            until(first.done)
         assert first.exception().status_code == 500 and second.result() == expected
         assert served.http.get("/health").status_code == 200
 
@@ -139,6 +128,9 @@ def test_bad_flags_are_refused_before_the_model_loads(cli):
         ("--max-running", 0, "at least 1"),
         ("--api-key", "", "empty"),
         ("--port", 70000, "port"),
+        ("--kv-cache-mib", 0, "at least 1"),
+        ("--allow-origin", "example.com", "https://example.com"),
+        ("--allow-host", "example.com:80", "without a port"),
     ):
         assert word in cli("serve", flag, value, "--model", "missing", status=1).err
 

@@ -5,7 +5,8 @@ import json
 
 import jsonschema
 import pytest
-from diffusion_lfm.tools.serve.calls.syntax import PythonSyntax, ToolCall
+from diffusion_lfm.tools.serve.calls.base import ToolCall
+from diffusion_lfm.tools.serve.calls.python_syntax import PythonSyntax
 from helpers import EOS
 from hypothesis import given
 from hypothesis import strategies as st
@@ -128,13 +129,10 @@ def test_a_call_that_cannot_fit_is_left_out(served):
     assert (choice.message.tool_calls, choice.message.content, choice.finish_reason) == (None, "", "length")
 
 
-def test_calls_and_results_reach_the_prompt(served, monkeypatch):
+def test_calls_and_results_reach_the_prompt(served):
     call = ask(served, served.written).message
     turns = [*CHAT, call, *({"role": "tool", "tool_call_id": one.id, "content": "Sunny"} for one in call.tool_calls)]
-    added, scheduler = [], served.server.worker.scheduler
-    monkeypatch.setattr(scheduler, "add", lambda one, add=scheduler.add: (added.append(one), add(one)))
-    served.chat(turns, tools=TOOLS, max_tokens=1)
-    prompt = served.server.preparer.tokenizer.decode(added[0].prompt)
+    prompt = served.server.preparer.tokenizer.decode(served.prompt_of(turns, tools=TOOLS))
     listed, called, result = {
         "plain": ("You can call these functions", served.written, "user\n<tool_response>\nSunny"),
         "json": ("USE <tool_call> [", f"CALLED weather {CALLS[0][1]['city']}", "tool\nSunny"),
@@ -146,7 +144,7 @@ def test_calls_and_results_reach_the_prompt(served, monkeypatch):
 @given(st.lists(st.dictionaries(st.sampled_from(["a", "Trueish", "a b", ")="]), VALUES), min_size=1, max_size=3))
 def test_lfms_syntax_is_read_as_python_reads_it(arguments):
     syntax = PythonSyntax()
-    text = syntax.write([ToolCall("f", one) for one in arguments])[len(syntax.opening) : -len(syntax.closing)]
+    (text,) = syntax.write([ToolCall("f", one) for one in arguments])
     listed = ast.parse(text, mode="eval").body.elts
     words = [{word.arg: ast.literal_eval(word.value) for word in call.keywords} for call in listed]
     assert [call.arguments for call in syntax.read(text)] == [one.get(None, one) for one in words] == arguments

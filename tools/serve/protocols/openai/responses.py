@@ -1,114 +1,139 @@
-"""The bodies and chunks of the two endpoints."""
+"""The bodies, chunks and errors of OpenAI's responses."""
 
 import json
 import secrets
 import time
-from abc import ABC, abstractmethod
-from typing import Any
+from abc import abstractmethod
 
-from ...choice import Choice, Logprob, Piece
-from .requests import Request
+from ...calls.base import ToolCall
+from ...errors import ApiError
+from ...events import Delta, Logprob, Usage
+from ..base import Json, Writer, server_sent_event
 
-Json = dict[str, Any]
-
-
-def usage(choices: list[Choice], n: int) -> Json:
-    """A prompt counts once, however many answers it has."""
-    firsts = [choice.sequence for choice in choices[::n]]
-    prompt, answer = sum(len(one.prompt) for one in firsts), sum(choice.tokens for choice in choices)
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": answer,
-        "total_tokens": prompt + answer,
-        "prompt_tokens_details": {"cached_tokens": sum(min(one.reused, len(one.prompt)) for one in firsts)},
-        "completion_tokens_details": {"reasoning_tokens": sum(choice.reasoning_tokens for choice in choices)},
-    }
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
+_DONE = "data: [DONE]\n\n"
 
 
-def _join(pieces: list[Piece]) -> Piece:
-    content, reasoning = "".join(piece.content for piece in pieces), "".join(piece.reasoning for piece in pieces)
-    logprobs, last = [one for piece in pieces for one in piece.logprobs], pieces[-1]
-    return Piece(last.index, content, reasoning, logprobs, last.calls, last.finish)
+def error_body(error: ApiError) -> Json:
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
-class Writer(ABC):
-    prefix: str
+class _ChoicesWriter(Writer):
+    """Both endpoints answer with a list of choices. They differ in how a choice holds its text and its logprobs."""
+
+    id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(self, request: Request, model: str, logprobs: bool) -> None:
-        self.request, self.logprobs = request, logprobs
-        self.head = {"id": f"{self.prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+    def __init__(self, model: str, with_logprobs: bool, streams_usage: bool) -> None:
+        self.with_logprobs = with_logprobs
+        self.streams_usage = streams_usage
+        self.header = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
 
-    def whole(self, pieces: list[Piece], used: Json) -> Json:
-        groups: list[list[Piece]] = [[] for _ in range(self.request.answers)]
-        for piece in pieces:
-            groups[piece.index].append(piece)
-        choices = [self._choice(_join(group), streamed=False) for group in groups]
-        return self.head | {"object": self.whole_object, "choices": choices, "usage": used}
+    def whole(self, answers: list[Delta], usage: Usage) -> Json:
+        choices = [self._choice(answer, streamed=False) for answer in answers]
+        return self.header | {"object": self.whole_object, "choices": choices, "usage": _usage(usage)}
 
-    def chunk(self, piece: Piece) -> Json:
-        return self.head | {"object": self.chunk_object, "choices": [self._choice(piece, streamed=True)]}
+    def chunk(self, delta: Delta) -> str:
+        choices = [self._choice(delta, streamed=True)]
+        return server_sent_event(self.header | {"object": self.chunk_object, "choices": choices})
 
-    def usage_chunk(self, used: Json) -> Json:
-        return self.head | {"object": self.chunk_object, "choices": [], "usage": used}
+    def last_chunk(self, usage: Usage) -> str:
+        if not self.streams_usage:
+            return _DONE
+        usage_chunk = self.header | {"object": self.chunk_object, "choices": [], "usage": _usage(usage)}
+        return server_sent_event(usage_chunk) + _DONE
 
-    def _choice(self, piece: Piece, streamed: bool) -> Json:
-        logprobs = self._logprobs(piece.logprobs) if self.logprobs else None
+    def error_chunk(self, error: ApiError) -> str:
+        return server_sent_event(error_body(error))
+
+    def _choice(self, delta: Delta, streamed: bool) -> Json:
         return {
-            "index": piece.index,
-            **self._text(piece, streamed),
-            "logprobs": logprobs,
-            "finish_reason": piece.finish,
+            "index": delta.index,
+            **self._text(delta, streamed),
+            "logprobs": self._logprobs(delta.logprobs) if self.with_logprobs else None,
+            "finish_reason": delta.finish,
         }
 
     @abstractmethod
-    def _text(self, piece: Piece, streamed: bool) -> Json: ...
+    def _text(self, delta: Delta, streamed: bool) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, logprobs: list[Logprob]) -> Json: ...
 
 
-class ChatWriter(Writer):
-    prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class ChatWriter(_ChoicesWriter):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
-    def __init__(self, request: Request, model: str, logprobs: bool) -> None:
-        super().__init__(request, model, logprobs)
-        self.begun: set[int] = set()
+    def __init__(self, model: str, with_logprobs: bool, streams_usage: bool) -> None:
+        super().__init__(model, with_logprobs, streams_usage)
+        self.begun: set[int] = set()  # Only an answer's first chunk has the role.
 
-    def _text(self, piece: Piece, streamed: bool) -> Json:
-        message: Json = {} if piece.index in self.begun else {"role": "assistant"}
-        self.begun.add(piece.index)
-        message["content"] = piece.content or (None if piece.calls else "")
-        if piece.reasoning:
-            message["reasoning_content"] = piece.reasoning
-        for i, call in enumerate(piece.calls):
-            function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-            entry = {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
-            message.setdefault("tool_calls", []).append(entry | {"index": i} if streamed else entry)
+    def _text(self, delta: Delta, streamed: bool) -> Json:
+        message: Json = {} if delta.index in self.begun else {"role": "assistant"}
+        self.begun.add(delta.index)
+        message["content"] = delta.content
+        if delta.reasoning:
+            message["reasoning_content"] = delta.reasoning
+        if delta.calls:
+            calls = [_tool_call(call) for call in delta.calls]
+            if streamed:
+                calls = [call | {"index": index} for index, call in enumerate(calls)]
+            message["tool_calls"] = calls
+            message["content"] = delta.content or None
         return {"delta" if streamed else "message": message}
 
     def _logprobs(self, logprobs: list[Logprob]) -> Json:
-        def entry(one: Logprob) -> Json:
-            return {"token": _token(one), "logprob": one.value, "bytes": list(one.text)}
+        content = []
+        for logprob in logprobs:
+            alternatives = [_chat_logprob(alternative) for alternative in logprob.top]
+            content.append(_chat_logprob(logprob) | {"top_logprobs": alternatives})
+        return {"content": content}
 
-        return {"content": [entry(one) | {"top_logprobs": list(map(entry, one.top))} for one in logprobs]}
 
+class CompletionWriter(_ChoicesWriter):
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
-class CompletionWriter(Writer):
-    prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
-
-    def _text(self, piece: Piece, streamed: bool) -> Json:
-        return {"text": piece.content}
+    def _text(self, delta: Delta, streamed: bool) -> Json:
+        return {"text": delta.content}
 
     def _logprobs(self, logprobs: list[Logprob]) -> Json:
         return {
-            "tokens": list(map(_token, logprobs)),
-            "token_logprobs": [one.value for one in logprobs],
-            "top_logprobs": [{_token(other): other.value for other in (*one.top, one)} for one in logprobs],
-            "text_offset": [one.offset for one in logprobs],
+            "tokens": [_token_text(logprob) for logprob in logprobs],
+            "token_logprobs": [logprob.value for logprob in logprobs],
+            "top_logprobs": [_values_by_token(*logprob.top, logprob) for logprob in logprobs],
+            "text_offset": [logprob.offset for logprob in logprobs],
         }
 
 
-def _token(logprob: Logprob) -> str:
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    }
+
+
+def _tool_call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+
+
+def _token_text(logprob: Logprob) -> str:
+    """A token may hold only a part of a character, which is then shown as escaped bytes."""
     return logprob.text.decode(errors="backslashreplace")
+
+
+def _chat_logprob(logprob: Logprob) -> Json:
+    return {"token": _token_text(logprob), "logprob": logprob.value, "bytes": list(logprob.text)}
+
+
+def _values_by_token(*logprobs: Logprob) -> dict[str, float]:
+    return {_token_text(logprob): logprob.value for logprob in logprobs}

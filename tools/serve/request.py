@@ -1,0 +1,119 @@
+"""What a client asks for, in the terms of no protocol. Every protocol translates its bodies to a `Request`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from .calls.base import ToolCall
+
+
+@dataclass(frozen=True)
+class Image:
+    base64: str  # The content of an image file.
+
+
+@dataclass(frozen=True)
+class PastCall:
+    """A tool call that the assistant made earlier in the conversation."""
+
+    id: str | None
+    call: ToolCall
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One message of a conversation. Its content is a list only if it has images."""
+
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str | list[str | Image]
+    name: str | None = None
+    reasoning: str | None = None
+    calls: Sequence[PastCall] = ()
+    call_id: str | None = None  # A tool's turn holds the result of this call.
+
+
+@dataclass(frozen=True)
+class Function:
+    """A tool that the model may call. `parameters` is the JSON schema of its arguments."""
+
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    """Whether the model may or must call a tool. With a `name`, it calls that function once."""
+
+    mode: Literal["none", "auto", "required"] = "auto"
+    name: str | None = None
+    parallel: bool = True  # An answer may make several calls.
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """A prompt that goes through the chat template, which also gets the `variables`."""
+
+    turns: Sequence[Turn]
+    functions: Sequence[Function] = ()
+    tool_choice: ToolChoice = ToolChoice()
+    variables: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def images(self) -> list[Image]:
+        contents = [turn.content for turn in self.turns if isinstance(turn.content, list)]
+        return [part for content in contents for part in content if isinstance(part, Image)]
+
+
+RawPrompt = str | list[int]
+"""Text or token ids that the model continues as they are. Such text may spell special tokens."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Options of generate(), under its names. None leaves an option to the model's generation config."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+
+    @property
+    def has_cutoff(self) -> bool:
+        """Whether the request limits the tokens to sample from."""
+        return bool(self.top_k or self.min_p or (self.top_p is not None and self.top_p < 1))
+
+
+@dataclass(frozen=True)
+class Request:
+    """A request for `n` answers to a conversation, or to each of several raw prompts."""
+
+    prompt: Conversation | Sequence[RawPrompt]
+    n: int = 1
+    stream: bool = False
+    max_tokens: int | None = None  # None asks for as many as fit.
+    default_max_tokens: int | None = None  # If the protocol has one, it caps "as many as fit".
+    max_tokens_name: str = "max_tokens"  # Errors call the parameter what the client called it.
+    stops: list[str] = field(default_factory=list)
+    sampling: Sampling = Sampling()
+    seed: int | None = None
+    schema: dict[str, Any] | None = None  # The answer is JSON that satisfies it.
+    logprobs: int | None = None  # Each token's log-probability is reported, with so many of the likeliest tokens'.
+    user_ids: Mapping[str, str] = field(default_factory=dict)  # With the API key, they make up the request's scope.
+
+    @property
+    def answers(self) -> int:
+        return self.n if isinstance(self.prompt, Conversation) else self.n * len(self.prompt)
+
+    @property
+    def images(self) -> list[Image]:
+        return self.prompt.images if isinstance(self.prompt, Conversation) else []
+
+    @property
+    def needs_grammar(self) -> bool:
+        has_tools = isinstance(self.prompt, Conversation) and bool(self.prompt.functions)
+        return has_tools or self.schema is not None

@@ -1,0 +1,53 @@
+"""What all requests share: the limits, the model's preparer and worker, the memory, and the metrics."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from ...engine.decode.method import Engine
+from .choice import Choice
+from .limits import Limits
+from .memory import RequestMemory, Reservation, plan_memory
+from .metrics import Metrics
+from .preparation import Preparer
+from .protocols.base import ModelCard
+from .request import Request
+from .worker import Worker
+
+PREPARING_THREADS = 4
+
+
+class Server:
+    def __init__(self, model: Any, engine: Engine, limits: Limits, servers: int = 1) -> None:
+        self.limits = limits
+        self.card = ModelCard(str(model.config.base_model_name_or_path), created=int(time.time()))
+        budgets = plan_memory(limits, model.device, servers)
+        self.memory = RequestMemory(budgets.requests)
+        self.worker = Worker(engine, limits, budgets.kv_cache)
+        assert self.worker.scheduler.budget
+        self.preparer = Preparer(model, limits, self.worker.scheduler.budget)
+        self.metrics = Metrics(self.worker, self.memory)
+        # A schema can take seconds to compile, and so can an image to encode. Other requests must not queue behind
+        # either. Images have one thread, so that only one request's pixels are in memory at a time.
+        self._plain_threads = ThreadPoolExecutor(PREPARING_THREADS)
+        self._grammar_threads = ThreadPoolExecutor(PREPARING_THREADS)
+        self._image_thread = ThreadPoolExecutor(1)
+
+    def start(self) -> None:
+        self.worker.thread.start()
+
+    def stop(self) -> None:
+        self.worker.stop()
+        for threads in (self._plain_threads, self._grammar_threads, self._image_thread):
+            threads.shutdown()
+
+    async def prepare(self, request: Request, scope: bytes, reservation: Reservation) -> list[Choice]:
+        """Make a request's choices in another thread, so that the event loop goes on."""
+        if request.images:
+            threads = self._image_thread
+        elif request.needs_grammar:
+            threads = self._grammar_threads
+        else:
+            threads = self._plain_threads
+        return await asyncio.wrap_future(threads.submit(self.preparer.prepare, request, scope, reservation))
