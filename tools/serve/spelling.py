@@ -23,10 +23,17 @@ class Spelling:
         # The backbone's vocabulary may be padded beyond the tokenizer's.
         self.bytes = [b""] * vocab_size
         for token in range(min(len(tokenizer), vocab_size)):
-            self.bytes[token] = self.vocabulary.tokens.decode_bytes([token])
+            self.bytes[token] = self._bytes_of(token)
         for token, added in tokenizer.added_tokens_decoder.items():
             if token < vocab_size:
                 self._spell_added_token(token, added.content, added.special)
+
+    def _bytes_of(self, token: int) -> bytes:
+        """llguidance keeps the byte 0xFF for a use of its own, and spells the token of that byte as nothing."""
+        spelt = self.vocabulary.tokens.decode_bytes([token])
+        if not spelt and self.tokenizer.decode([token]) == "\N{REPLACEMENT CHARACTER}":
+            return b"\xff"
+        return spelt
 
     def _spell_added_token(self, token: int, text: str, special: bool) -> None:
         self.bytes[token] = text.encode()

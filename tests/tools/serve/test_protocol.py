@@ -154,6 +154,11 @@ def test_the_content_ends_at_the_first_stop_string_in_the_shown_or_the_spelt_tex
     assert reader.stopped == bool(contents_before_a_stop)
 
 
+def test_every_token_is_spelt_as_the_tokenizer_decodes_it(served, tok):
+    spelt = [text.decode(errors="replace") for text in served.server.preparer.spelling.bytes]
+    assert spelt == [text_of(tok, [token]) for token in range(len(tok))]
+
+
 def test_a_raw_prompt_keeps_its_special_tokens_and_gets_one_bos(served, tok):
     turn = "<|im_start|>user\nHi<|im_end|>"
     ids = tok.encode(turn, add_special_tokens=False)
