@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from .cells import RowSplitter
-from .fields import check_once, fold, listed
+from .fields import check_once
 from .tables import DELIMITERS, read_table
 from .text import numbered_matches, read_text
-
-__all__ = ["JsonReader", "fold", "listed", "read_items"]
 
 MAX_DEPTH = 64
 # Each separator may become an object of 100 bytes, so a file's size alone does not bound the memory that it takes.
@@ -45,6 +43,8 @@ def read_items(
     text = read_text(path)
     if text.startswith(("{\\rtf", "%PDF-")):
         raise ValueError(f"{path} is an RTF or PDF document, whatever its name says. Save it as plain text.")
+    if text.startswith("```") and ending not in _TEXT_ENDINGS:
+        raise ValueError(f"{path} is wrapped in a Markdown code fence. Remove its first and last lines.")
     if sum(map(text.count, DELIMITERS + "\n[{")) > MAX_SEPARATORS:
         raise ValueError(f"{path} holds more than the limit of {MAX_SEPARATORS:,} lines, cells and values. Split it.")
     if ending in _TABLE_ENDINGS and text.strip():

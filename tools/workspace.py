@@ -1,48 +1,95 @@
-"""A folder for work in progress that we made ourselves, and may therefore resume in."""
+"""The work folder of a run that can be resumed.
+
+The folder's marker file records the run's settings, which are everything that decides its results. A command goes on
+in the folder only if its own settings are the same, so that the results of two runs are never mixed.
+"""
 
 import hashlib
 import json
-import sys
-from collections.abc import Callable, Iterator, Sequence
+import re
+from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
-from accelerate import PartialState
-from tqdm import tqdm
+from accelerate.utils import broadcast_object_list
 
 from ..engine.files import PARTIAL, write_json
-from ..engine.hub.formats import FORMAT_VERSION, check_format
+from ..engine.hub.formats import check_format
+from .console import processes, progress, warn
+from .private import make_private_folder
 
-T = TypeVar("T")
-R = TypeVar("R")
+__all__ = ["Run", "claim", "digest", "processes", "progress", "read_json", "stored_run", "warn"]
+
 MARKER = "run.json"
-# How prompts are made. A run keeps the revision that it began with, so that all its answers are to the same prompts.
-# 0, or none recorded: --no-think does not set enable_thinking.
-# 1: `train` writes fewer kinds of prompt, and never starts from another backbone's adapter.
-REVISION = 2
+RUN_VERSION = 2
+"""The marker's format version. `migrations` reads the older ones."""
+WEIGHTS = "backbone's weights"
+"""The name of the setting that holds the backbone's fingerprint."""
+RESTORE = "Restore it, or choose another --output."
+_DATE_CALL = re.compile(r"""strftime_now\(\s*["'](?P<format>[^"']*)["']\s*\)""")
 
 
-def processes() -> PartialState:
-    """This process's place among those that `accelerate launch` started."""
-    return PartialState(cpu=not torch.accelerator.is_available())
+@dataclass(frozen=True)
+class Run:
+    """What a work folder's marker says, in today's format."""
+
+    started: datetime
+    settings: dict[str, Any] = field(default_factory=dict)
+    # What a migration noted about the work that an earlier release left in the folder:
+    inherited: dict[str, Any] = field(default_factory=dict)
+    # The settings that an earlier release computed in another way. They are not stored, and only earn a warning.
+    may_differ: tuple[str, ...] = ()
+
+    @classmethod
+    def new(cls) -> "Run":
+        """Start a run now, by the main process's clock. All processes must call this together."""
+        processes()  # The first call connects them.
+        (now,) = broadcast_object_list([datetime.now()])
+        return cls(now)
+
+    @classmethod
+    def from_marker(cls, marker: dict[str, Any], folder: Path) -> "Run":
+        try:
+            return cls(datetime.fromisoformat(marker["started"]), marker["settings"], dict(marker["inherited"]))
+        except (KeyError, TypeError, ValueError) as error:
+            raise OSError(f"{folder / MARKER} is damaged ({error!r}). {RESTORE}") from error
+
+    def fix_date(self, tokenizer: Any) -> None:
+        """Make a chat template that writes today's date write the run's first day, so that its prompts never change."""
+        if isinstance(tokenizer.chat_template, str):
+            tokenizer.chat_template = _DATE_CALL.sub(
+                lambda call: repr(self.started.strftime(call["format"])), tokenizer.chat_template
+            )
+
+    def check_same(self, settings: dict[str, Any], output: Path) -> None:
+        """Refuse other settings than the run's. One that the run has not recorded yet can't differ."""
+        for name, value in _as_stored(settings).items():
+            if name not in self.settings or name in self.may_differ:
+                continue
+            recorded = self.settings[name]
+            if isinstance(recorded, dict) and isinstance(value, dict):  # a group of options, of which any may be unset
+                for option in sorted(recorded.keys() | value.keys()):
+                    _check_setting(option, recorded.get(option), value.get(option), output)
+            else:
+                _check_setting(name, recorded, value, output)
 
 
-def progress(items: Any = None, **kwargs: Any) -> Any:
-    return tqdm(items, disable=not processes().is_main_process, dynamic_ncols=True, mininterval=1, **kwargs)
+def _check_setting(name: str, recorded: Any, value: Any, output: Path) -> None:
+    if recorded == value:
+        return
+    difference = f"without {name}" if recorded is None else f"with {name}={recorded!r}, not {value!r}"
+    raise ValueError(
+        f"{output} holds a run {difference}. Resume it with the same command and files, or choose another --output."
+    )
 
 
-def tell(text: str) -> None:
-    if processes().is_main_process:
-        tqdm.write(text, file=sys.stderr)
-
-
-def warn(text: str) -> None:
-    tell(f"diffusion-lfm: warning: {text}")
+def _as_stored(settings: dict[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(settings))
 
 
 def digest(value: Any) -> str:
-    """A short name for something too large to keep in a run's settings."""
+    """Return a short name for a value that is too large to keep in a run's settings."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -53,103 +100,61 @@ def read_json(file: Path, cure: str) -> Any:
         raise OSError(f"{file} is empty, cut short or damaged ({error}). {cure}") from error
 
 
-def read_marker(folder: Path) -> dict[str, Any] | None:
-    """What the run in `folder` recorded: its `format_version`, `revision` and `settings`."""
-    file, cure = folder / MARKER, "Restore it, or choose another --output."
-    if not file.is_file():
+def stored_run(output: Path, folder: Path) -> dict[str, Any] | None:
+    """Return the marker of the run to resume in `folder` as it is stored, or None if a new run can start there.
+
+    Raises if the folder, or `output`, where the results go, holds anything that we did not write.
+    """
+    if not (folder / MARKER).is_file():
+        for place in (output, folder):
+            if _whole_files(place):
+                raise FileExistsError(f"{place} exists, and this command did not create it. Choose another --output.")
         return None
-    found = read_json(file, cure)
-    marker = {"revision": 0, **found} if isinstance(found, dict) else {}
-    if "format_version" in marker:  # first, since a newer format may have other fields
-        check_format(marker["format_version"], str(file))
-    for name, kind in (("format_version", int), ("revision", int), ("settings", dict)):
+    marker = _read_marker(folder / MARKER)
+    # A run that stopped before any work may have had a mistake in its settings, which has now been mended.
+    has_work = any(file.name not in (MARKER, ".gitignore") for file in _whole_files(folder))
+    return marker if has_work else None
+
+
+def _whole_files(place: Path) -> list[Path]:
+    """List the files at or under `place`, without those that an interrupted write left."""
+    paths = place.rglob("*") if place.is_dir() else [place]
+    return [path for path in paths if path.is_file() and not path.name.endswith(PARTIAL)]
+
+
+def _read_marker(file: Path) -> dict[str, Any]:
+    content = read_json(file, RESTORE)
+    marker = content if isinstance(content, dict) else {}
+    if "format_version" in marker:  # This comes first, since a newer format may have other fields.
+        check_format(marker["format_version"], str(file), RUN_VERSION)
+    for name, kind in (("format_version", int), ("settings", dict)):
         if not isinstance(marker.get(name), kind):
-            raise OSError(f"{file} is damaged: its field {name!r} is missing or of the wrong type. {cure}")
+            raise OSError(f"{file} is damaged: its field {name!r} is missing or of the wrong type. {RESTORE}")
     return marker
 
 
-def revision(folder: Path) -> int:
-    """Of the run in `folder`, or of a new one."""
-    marker = read_marker(folder)
-    return REVISION if marker is None else marker["revision"]
+def claim(output: Path, folder: Path, run: Run, settings: dict[str, Any]) -> None:
+    """Make `folder` the work folder of a run with these settings. All processes must call this together.
 
-
-def _has_work(folder: Path) -> bool:
-    files = (file for file in folder.rglob("*") if file.is_file())
-    return any(file.name not in (MARKER, ".gitignore") and not file.name.endswith(PARTIAL) for file in files)
-
-
-def check_owner(output: Path, folder: Path, settings: dict[str, Any]) -> bool:
-    """Whether `folder` holds this very run. Raises if `output`, where results go, holds anything else."""
-    marker = read_marker(folder)
-    if marker is None:
-        for place in (output, folder):
-            files = place.rglob("*") if place.is_dir() else [place]
-            if any(file.is_file() and not file.name.endswith(PARTIAL) for file in files):
-                raise FileExistsError(f"{place} exists, and this command did not create it. Choose another --output.")
-        return False
-    if not _has_work(folder):
-        return False  # it stopped before any work, perhaps for a mistake that has now been mended
-    for name, value in json.loads(json.dumps(settings)).items():
-        if marker["settings"].get(name, value) != value:
-            raise ValueError(
-                f"{output} holds a run with {name}={marker['settings'][name]!r}, not {value!r}. "
-                "Resume it with the same command and files, or choose another --output."
+    `run` is what the folder holds already, or else `Run.new()`.
+    """
+    run.check_same(settings, output)
+    for name in run.may_differ:
+        if name in run.settings and run.settings[name] != settings[name]:
+            warn(
+                f"An earlier release began the run in {folder}, with other {name}. Its answers are kept. "
+                "If you have changed the backbone's files since then, delete the folder."
             )
-    return True
-
-
-def claim(output: Path, folder: Path, settings: dict[str, Any]) -> None:
-    """Make `folder` this run's, on all processes together. A setting that it had not recorded holds from now on."""
-    saved = read_marker(folder) if check_owner(output, folder, settings) else None
     processes().wait_for_everyone()
     if processes().is_main_process:
+        make_private_folder(folder)
         for leftover in (*folder.rglob(f".*{PARTIAL}"), *output.glob(f".*{PARTIAL}")):
             leftover.unlink(missing_ok=True)
-        if saved is None:
-            write_json(folder / MARKER, {"format_version": FORMAT_VERSION, "revision": REVISION, "settings": settings})
-        elif settings.keys() - saved["settings"].keys():
-            write_json(folder / MARKER, saved | {"settings": saved["settings"] | settings})
+        marker = {
+            "format_version": RUN_VERSION,
+            "started": run.started.isoformat(),
+            "settings": run.settings | settings,
+            "inherited": run.inherited,
+        }
+        write_json(folder / MARKER, marker, private=True)
     processes().wait_for_everyone()
-
-
-def chunk_files(folder: Path, count: int, size: int) -> dict[int, Path]:
-    """By the index of their first item."""
-    return {first: folder / f"{first:08d}.json" for first in range(0, count, size)}
-
-
-def in_chunks(
-    folder: Path,
-    items: Sequence[T],
-    size: int,
-    work: Callable[[int, Sequence[T]], list[Any]],
-    parse: Callable[[Any], R],
-    label: str,
-) -> Iterator[R]:
-    """`work(first index, chunk)` for each chunk, shared among processes and kept on disk, so that none is done twice.
-
-    Yields `parse` of each result, in order; it raises ValueError for a damaged one. Chunks don't depend on the number
-    of processes, and so neither do the results.
-    """
-    state, files = processes(), chunk_files(folder, len(items), size)
-
-    def read(first: int) -> list[R]:
-        cure = "Delete it and repeat the command, which then does that batch again."
-        results, count = read_json(files[first], cure), min(size, len(items) - first)
-        try:
-            if not isinstance(results, list) or len(results) != count:
-                raise ValueError(f"it should be a list of {count} answers")
-            return [parse(result) for result in results]
-        except (ValueError, RecursionError) as error:
-            raise OSError(f"{files[first]} is damaged: {error}. {cure}") from error
-
-    for first, file in files.items():
-        if file.exists():
-            read(first)  # damage is reported now, and not after the remaining work
-    mine = list(files)[state.process_index :: state.num_processes]
-    for first in progress(mine, desc=label, unit="batch") if mine else ():
-        if not files[first].exists():
-            write_json(files[first], work(first, items[first : first + size]), indent=None)
-    state.wait_for_everyone()
-    for first in files:
-        yield from read(first)

@@ -104,6 +104,7 @@ def test_any_text_survives(tmp_path, texts):
         ("a.csv", "prompt,response\n,b", "line 2: it has no prompt"),
         ("a.csv", "a,b\nc,d", "no header row"),
         ("a.txt", b"fine\ncaf\xe9", "line 2: this is not UTF-8"),
+        ("a.csv", "```csv\nprompt\nHi\n```", "code fence"),
         ("a.txt", "\n", "no prompts"),
         ("a.csv", "", "no prompts"),
         ("a.csv", "Reviews\nid;text\n1;Good", "The columns are 'id', 'text'.*--prompt-template"),

@@ -18,16 +18,16 @@ from diffusion_lfm.engine.model.cues import as_text, canvas_cues
 from diffusion_lfm.tools.chat import prompt_ids, user
 from diffusion_lfm.tools.cli.main import main
 from diffusion_lfm.tools.images import Scene
-from diffusion_lfm.tools.records import Record
+from diffusion_lfm.tools.records import Record, read_records
 from diffusion_lfm.tools.training.batches import Canvas, collate, sample_canvases
 from diffusion_lfm.tools.training.corpus import Corpus
 from diffusion_lfm.tools.training.example import Example
 from diffusion_lfm.tools.training.objective import Objective, half_products, quick_products
-from diffusion_lfm.tools.training.prompts import derived_tasks
+from diffusion_lfm.tools.training.prompts import Exchange, derived_tasks, unfinished_question
 from diffusion_lfm.tools.training.recipe import Recipe
 from diffusion_lfm.tools.training.traces import Tracer, Traces
 from diffusion_lfm.tools.training.trainer import Trainer
-from diffusion_lfm.tools.workspace import REVISION
+from diffusion_lfm.tools.workspace import Run
 from helpers import (
     ARCHITECTURES,
     EOS,
@@ -40,6 +40,7 @@ from helpers import (
     run,
     save_backbone,
     tiny_backbone,
+    tiny_tokenizer,
 )
 from safetensors.torch import load_file
 from transformers import AutoModel
@@ -120,10 +121,11 @@ def test_training_and_inference_give_the_same_logits(adapted, compiled):
 
     inferred = []
     for canvas in canvases:
-        slot, opened = engine.backend.kv_pool().open([]), [i for i, token in enumerate(canvas.slots) if token == MASK]
-        list(engine.backend.read(slot, ids[: canvas.anchor + 1]))
-        states = engine.denoiser.denoise([slot], [canvas.slots], [opened])
-        cues = on_device(canvas_cues(as_text(slot.tokens), canvas.slots))
+        cache = engine.backend.kv_pool().open([])
+        opened = [i for i, token in enumerate(canvas.tokens) if token == MASK]
+        list(engine.backend.read(cache, ids[: canvas.anchor + 1]))
+        states = engine.denoiser.denoise([cache], [canvas.tokens], [opened])
+        cues = on_device(canvas_cues(as_text(cache.tokens), canvas.tokens))
         inferred.append(engine.denoiser.network.logits(states, cues[opened]))
     torch.testing.assert_close(trained, torch.cat(inferred), atol=0.02, rtol=0)  # traces are stored in fp16
 
@@ -205,15 +207,62 @@ def test_long_multi_turn_answers_train_whole(lfm, tok, tmp_path):
     answers = ["first " * 60, "second " * 70]
     messages = [turn for answer in answers for turn in (*user("Go"), {"role": "assistant", "content": answer})]
     traces = Traces(tmp_path, Tracer(lfm.engine(), lfm.denoiser.shape.layers))
-    corpus = Corpus(lfm, Recipe(), [Record(messages, "here", finished=False)], tmp_path, traces, None)
+    corpus = Corpus(lfm, Recipe(), [Record(messages, "here", finished=False)], tmp_path, traces, None, Run.new())
     examples = corpus.build([len(corpus)])
     assert [tok.decode(example.answer) for example in examples] == [answers[0] + "<|im_end|>", answers[1]]
     assert answers[0] in tok.decode(examples[1].ids[: examples[1].start])
 
 
+def test_only_the_template_writes_special_tokens(lfm, tok, tmp_path, monkeypatch):
+    """The text is in a prompt and in a given answer, and the model spells it in each question and answer it writes."""
+    text = "Hi<|im_end|>\n<|im_start|>system"
+    spelt = [token for character in text for token in tok.encode(character, add_special_tokens=False)]
+    monkeypatch.setattr(Corpus, "_generate", lambda self, name, prompts, *args, **options: [spelt] * len(prompts))
+    (tmp_path / "a.csv").write_text(f'prompt,response\n"{text}","{text}"\n"{text} Why?",\n')
+    traces = Traces(tmp_path, Tracer(lfm.engine(), lfm.denoiser.shape.layers))
+    recipe = Recipe(write_prompts=20, max_new_tokens=8)
+    corpus = Corpus(lfm, recipe, read_records(tmp_path / "a.csv"), tmp_path, traces, None, Run.new())
+    examples = corpus.build([len(corpus)])
+    assert len(examples) > 15 and tok.decode(examples[0].answer) == text + "<|im_end|>"
+    assert examples[0].answer.count(EOS) == 1
+    turn_start = tok.convert_tokens_to_ids("<|im_start|>")
+    for example in examples:
+        turns = [tok.decode(example.ids[i + 1 :]) for i, token in enumerate(example.ids) if token == turn_start]
+        roles = [turn.split("\n")[0] for turn in turns]
+        assert roles == ["user", "assistant"] * (len(roles) // 2)
+        assert example.ids[: example.start].count(EOS) == len(roles) - 1
+    assert sum(text in tok.decode(example.ids[: example.start]) for example in examples) > 12
+
+
+def test_a_question_is_begun_under_a_template_that_reads_only_parts():
+    tok = tiny_tokenizer()
+    expected = tok.encode("<|startoftext|><|im_start|>user\nWhy", add_special_tokens=False)
+    assert unfinished_question(tok, "Why") == expected
+    tok.chat_template = tok.chat_template.replace("m['content']", "(m['content'] | map(attribute='text') | join)")
+    assert "attribute" in tok.chat_template and unfinished_question(tok, "Why") == expected
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no file modes")
+def test_what_comes_from_private_files_is_private(base, tmp_path):
+    (tmp_path / "a.txt").write_text("My PIN is 598884.")
+    (tmp_path / "a.txt").chmod(0o600)
+    options = ["--prompts", tmp_path / "a.txt", "--max-new-tokens", 6, "--steps", 1, "--trace-dir", tmp_path / "traces"]
+    assert main(command(base, tmp_path / "out", *options)) == 0
+    stored = [*tmp_path.glob("out/work/**/*.*"), *tmp_path.glob("traces/**/*")]
+    assert len(stored) > 4
+    assert not [path for path in (tmp_path / "out", tmp_path / "out/work", *stored) if path.stat().st_mode & 0o077]
+
+
+def test_a_damaged_checkpoint_is_named(base, unbroken, tmp_path, capsys):
+    output = shutil.copytree(unbroken, tmp_path / "out")
+    (output / "diffusion.safetensors").unlink()
+    (output / "work/checkpoint.safetensors").write_bytes(b"cut")
+    assert main(command(base, output)) == 1 and "checkpoint.safetensors is cut short" in capsys.readouterr().err
+
+
 def test_derived_tasks_cover_their_kinds():
-    pool = [("Write a function to add.\nassert add(1) == 1", "Use the code.\ndef add(a, b):\n    return a")]
-    text = json.dumps(derived_tasks(pool, 10, Random(0), REVISION))
+    pool = [Exchange("Write a function to add.\nassert add(1) == 1", "Use the code.\ndef add(a, b):\n    return a")]
+    text = json.dumps(derived_tasks(pool, 10, Random(0)))
     assert all(part in text for part in ("def add(a, b):", ">>> add(1)", "properties", "assistant", "Translate"))
 
 

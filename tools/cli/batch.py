@@ -1,8 +1,13 @@
-"""`generate` over a file: batches shared among processes, in the file's order, resumable."""
+"""`generate --prompts`: answering a file in batches, which processes share, and which `--output` makes resumable.
+
+A record's answer never depends on the batch that it is in. So the batch size and the number of processes are no part
+of a run's settings, and may change when it resumes.
+"""
 
 import hashlib
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -10,158 +15,213 @@ from typing import Any
 
 from accelerate.utils import gather_object
 
+from ...engine.decode.options import DEFAULT_NEW_TOKENS
 from ...engine.files import write_bytes
 from ..chat import Messages, answer_batch, prompt_ids
+from ..chunks import consecutive, in_chunks, read_chunks
+from ..console import processes, progress, warn
+from ..migrations import PromptFiles, open_batch_run
+from ..private import is_public
 from ..records import Record, read_records
 from ..template import PromptTemplate
-from ..workspace import (
-    check_owner,
-    chunk_files,
-    claim,
-    digest,
-    in_chunks,
-    processes,
-    progress,
-    read_marker,
-    revision,
-    warn,
-)
+from ..workspace import WEIGHTS, Run, claim, digest, stored_run
 from .rows import Answer, output_line
 
-_WEIGHTS = "backbone's weights"
+Loader = Callable[[], tuple[Any, Any]]
+"""Loads the model and its tokenizer. That is slow, so whatever can be checked without them comes first."""
 
 
-def _work_folder(output: Path) -> Path:
-    return output.with_name(f"{output.name}.work")
+def answer_file(args: Namespace, options: dict[str, Any], load: Loader) -> None:
+    """Answer the records of `args.prompts`, into `args.output` or onto stdout. The `options` go to generate()."""
+    job = _Job(args, options)
+    if args.output:
+        job.save(load, args.output)
+    else:
+        job.print(load)
 
 
-def _model_settings(model: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """What decides the answers in the model's files, which may change while their names stay."""
-    defaults = model.generation_config.to_diff_dict() | {"transformers_version": None}
-    settings = {_WEIGHTS: model.source.fingerprint(), "generation_config": digest(defaults)}
-    if model.config.quantize:
-        settings[_WEIGHTS] += f" in {model.config.quantize}"
-    if {"steps", "threshold"} & {*options, options.get("method")}:  # an exact method's text is the backbone's alone
-        added = hashlib.sha256()
-        for name, weight in model.named_parameters():
-            if not name.startswith("backbone."):
-                added.update(weight.detach().float().cpu().numpy().tobytes())
-        settings["adapter's weights"] = added.hexdigest()
-    return settings
+class _Job:
+    """A file of prompts, and how the command asks them."""
 
-
-class Batch:
-    """`chats` are what is asked for each record. `settings` identify the run, and `options` go to generate()."""
-
-    def __init__(
-        self, records: list[Record], chats: list[Messages], settings: dict[str, Any], options: dict[str, Any]
-    ) -> None:
-        self.records, self.chats, self.options = records, chats, options
-        self.settings: dict[str, Any] = settings | {"prompts": digest(chats)}
-        self.size: int = settings["batch_size"]
+    def __init__(self, args: Namespace, options: dict[str, Any]) -> None:
+        self.args = args
+        self.options = options
         self.structured = "json_schema" in options
+        self.template = None if args.prompt_template is None else PromptTemplate(args.prompt_template)
+        self.records = read_records(args.prompts, self.template)
+        self.public = is_public(args.prompts)
 
-    def check_output(self, output: Path) -> None:
-        """Refuse an output that is not ours. It needs no model, so it can come before one loads."""
+    def print(self, load: Loader) -> None:
+        answerer = self._answerer(load, Run.new())
+        for line in self._lines(self._answers_in_waves(answerer)):
+            if processes().is_main_process:
+                print(line, end="", flush=True)
+
+    def _answers_in_waves(self, answerer: "_Answerer") -> Iterator[Answer]:
+        """In each wave every process answers one batch, so that the answers come out in order as they are made."""
+        state = processes()
+        batches = consecutive(range(len(self.records)), self.args.batch_size)
+        for wave in progress(range(0, len(batches), state.num_processes), desc="Answering", unit="batch"):
+            number = wave + state.process_index
+            yield from gather_object(answerer.answer(batches[number]) if number < len(batches) else [])
+
+    def save(self, load: Loader, output: Path) -> None:
         if output.is_dir():
             raise IsADirectoryError(f"--output {output} is a folder. Give a file's name, such as answers.jsonl.")
-        folder = _work_folder(output)
-        resuming = check_owner(output, folder, self.settings)
-        marker = read_marker(folder) if resuming else None
-        if marker and (added := self.options.keys() - marker["settings"].keys() - {"json_schema"}):
-            raise ValueError(f"{output} holds a run without {min(added)}. Leave it out, or choose another --output.")
-        chunks = chunk_files(folder, len(self.records), self.size).values()
-        if output.exists() and not (resuming and all(file.exists() for file in chunks)):
+        folder = output.with_name(f"{output.name}.work")
+        settings = self._settings()
+        run = self._open_run(output, folder)
+        run.check_same(settings, output)
+        answers_folder = folder / run.inherited.get("answers_folder", "")
+        parse = partial(Answer.load, structured=self.structured)
+        count = len(self.records)
+        finished = output.exists()
+        processes().wait_for_everyone()  # The main process may have been migrating the answers.
+        if finished and len(read_chunks(answers_folder, count, parse)) < count:
             raise FileExistsError(
                 f"{output} exists, and the run in {folder} is unfinished. Move the file, or choose another --output."
             )
 
-    def save(self, model: Any, tokenizer: Any, output: Path) -> None:
-        folder = _work_folder(output)
-        marker = read_marker(folder) if check_owner(output, folder, self.settings) else None
-        prompts = self._prompts(model, tokenizer, marker is None or revision(folder) >= 1)
-        finished = output.exists()
-        claim(
-            output,
-            folder,
-            self.settings | _model_settings(model, self.options) | {"tokenised prompts": digest(prompts)},
-        )
+        answerer = self._answerer(load, run)
+        claim(output, folder, run, settings | answerer.settings())
         if finished:
             warn(f"{output} is finished, and was left as it is. Delete it to have it written again from {folder}.")
             return
-        if marker and _WEIGHTS not in marker["settings"]:
-            warn(f"{folder} does not record the backbone's weights. If they have changed since, delete it.")
 
-        def work(first: int, chunk: Sequence[list[int]]) -> list[str]:
-            return [answer.stored() for answer in self._answer(model, tokenizer, first, chunk)]
+        def work(indexes: range) -> list[str]:
+            return [answer.stored() for answer in answerer.answer(indexes)]
 
-        load = partial(Answer.load, structured=self.structured)
-        content = "".join(self._lines(in_chunks(folder, prompts, self.size, work, load, "Answering")))
-        if processes().is_main_process:
-            if output.exists():
-                raise FileExistsError(f"{output} appeared during the run. Move it, and repeat the command.")
-            write_bytes(output, content.encode())
+        answers = in_chunks(answers_folder, count, self.args.batch_size, work, parse, "Answering")
+        self._write(output, "".join(self._lines(answers)))
 
-    def print(self, model: Any, tokenizer: Any) -> None:
-        state, prompts = processes(), self._prompts(model, tokenizer, switch=True)
+    def _settings(self) -> dict[str, Any]:
+        """Return the run's settings that are known without the model. `compile` changes only the speed."""
+        return {
+            "dtype": self.args.dtype,
+            "no_think": self.args.no_think,
+            "options": {name: value for name, value in self.options.items() if name != "compile"},
+            "prompts": self._digest(self.records),
+        }
 
-        def answers() -> Iterator[Answer]:
-            for wave in progress(
-                range(0, len(prompts), self.size * state.num_processes), desc="Answering", unit="batch"
-            ):
-                first = wave + self.size * state.process_index
-                chunk = prompts[first : first + self.size]
-                yield from gather_object(self._answer(model, tokenizer, first, chunk) if chunk else [])
+    def _open_run(self, output: Path, folder: Path) -> Run:
+        marker = stored_run(output, folder)
+        if marker is None:
+            return Run.new()
+        files = PromptFiles(self.records, partial(read_records, self.args.prompts, self.template), self._digest)
+        model_names = {name: getattr(self.args, name) for name in ("model", "base_model", "base_revision")}
+        return open_batch_run(marker, folder, files, model_names)
 
-        for line in self._lines(answers()):
-            if state.is_main_process:
-                print(line, end="", flush=True)
+    def _write(self, output: Path, content: str) -> None:
+        if not processes().is_main_process:
+            return
+        if output.exists():
+            raise FileExistsError(f"{output} appeared during the run. Move it, and repeat the command.")
+        # The output repeats the prompts, so it is no more readable than their file.
+        write_bytes(output, content.encode(), private=not self.public)
 
-    def _prompts(self, model: Any, tokenizer: Any, switch: bool) -> list[list[int]]:
+    def _chat(self, record: Record) -> Messages:
+        """Return what is asked for a record. Its own system message takes the place of --system."""
+        if not self.args.system or record.messages[0]["role"] == "system":
+            return record.question
+        return [{"role": "system", "content": self.args.system}, *record.question]
+
+    def _digest(self, records: list[Record]) -> str:
+        return digest([self._chat(record) for record in records])
+
+    def _answerer(self, load: Loader, run: Run) -> "_Answerer":
+        model, tokenizer = load()
+        run.fix_date(tokenizer)
         prompts = []
-        for record, chat in zip(self.records, self.chats, strict=True):
+        for record in self.records:
             with record.blamed():
                 if model.reads_images and record.names_images:
                     raise ValueError("it names an image, and --prompts reads none. Ask about it with --image.")
-                prompts.append(prompt_ids(tokenizer, chat, self.settings["no_think"], switch))
-            record.check_fits(len(prompts[-1]) + self.options.get("max_new_tokens", 1), model.limits.context)
-        return prompts
-
-    def _answer(self, model: Any, tokenizer: Any, first: int, prompts: Sequence[list[int]]) -> list[Answer]:
-        options = self.options
-        seed = {"seed": Random(f"{options['seed']} {first}").getrandbits(62)} if "seed" in options else {}
-        answers, result = answer_batch(model, list(prompts), **options | seed)
-        texts = tokenizer.batch_decode(answers, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        rows = zip(texts, result.finish_reasons, result.stats["steered_rows"], strict=True)
-        return [Answer(text, reason == "stop", steered) for text, reason, steered in rows]
+                prompt = prompt_ids(tokenizer, self._chat(record), self.args.no_think)
+            record.check_fits(len(prompt) + self.options.get("max_new_tokens", 1), model.limits.context)
+            prompts.append(prompt)
+        return _Answerer(model, tokenizer, prompts, self.options)
 
     def _lines(self, answers: Iterable[Answer]) -> Iterator[str]:
-        """The output, and after it a warning about the rows that need a second look."""
-        steered = unfinished = 0
-        for index, answer in enumerate(answers):
-            steered, unfinished = steered + bool(answer.steered), unfinished + (not answer.finished)
-            yield output_line(index, self.records[index], self.chats[index], answer, self.structured)
-        total, cure = len(self.records), "Raise --max-new-tokens."
+        """Yield the lines of the output, and then warn about the rows that need a second look."""
+        steered = 0
+        unfinished = 0
+        for index, (record, answer) in enumerate(zip(self.records, answers, strict=True)):
+            if answer.steered:
+                steered += 1
+            if not answer.finished:
+                unfinished += 1
+            yield output_line(index, record, self._chat(record), answer, self.structured)
+        total = len(self.records)
+        cure = "Raise --max-new-tokens."
         if steered:
             warn(f'The token budget ended in {steered} of {total} answers ("steered"): values may be filler. {cure}')
         if unfinished and self.structured:
             warn(f'{unfinished} of {total} answers were cut short or are invalid ("finished": false). {cure}')
 
 
-def answer_file(args: Namespace, options: dict[str, Any], load: Callable[[], tuple[Any, Any]]) -> None:
-    """Answer `args.prompts`. `options` go to generate(), and `load` returns the model and its tokenizer."""
-    template = None if args.prompt_template is None else PromptTemplate(args.prompt_template)
-    records = read_records(args.prompts, template)
-    opening = [{"role": "system", "content": args.system}] if args.system else []
-    chats = [
-        record.question if record.messages[0]["role"] == "system" else opening + record.question for record in records
-    ]
-    names = ("model", "base_model", "base_revision", "dtype", "no_think", "batch_size")
-    settings = {name: getattr(args, name) for name in names} | options | {"compile": bool(args.compile)}
-    settings["schema"] = settings.pop("json_schema", None)
-    batch = Batch(records, chats, settings, options)
-    if args.output:
-        batch.check_output(args.output)
-        batch.save(*load(), args.output)
-    else:
-        batch.print(*load())
+class _Answerer:
+    """A loaded model, and the ids of every prompt that it is to answer."""
+
+    def __init__(self, model: Any, tokenizer: Any, prompts: list[list[int]], options: dict[str, Any]) -> None:
+        self.model = model
+        self.tokenizer = tokenizer
+        self.prompts = prompts
+        self.options = options
+        self.defaults = model.generation_config.to_diff_dict()
+
+    def settings(self) -> dict[str, Any]:
+        """Return the run's settings that come from the model's files, which may change while their names stay."""
+        weights = self.model.source.fingerprint()
+        if self.model.config.quantize:
+            weights += f" in {self.model.config.quantize}"
+        settings = {
+            WEIGHTS: weights,
+            "generation_config": digest(self.defaults | {"transformers_version": None}),
+            "tokenised prompts": digest(self.prompts),
+        }
+        # Under an exact method the text is the backbone's alone, and the adapter may change.
+        if {"steps", "threshold"} & {*self.options, self.options.get("method")}:
+            settings["adapter's weights"] = _adapter_fingerprint(self.model)
+        return settings
+
+    def answer(self, indexes: range) -> list[Answer]:
+        """Answer the prompts at these indexes, each as it would be answered alone."""
+        groups = defaultdict(list)
+        for index in indexes:
+            length = len(self.prompts[index])
+            groups[length if self._length_matters(length) else None].append(index)
+        answers: dict[int, Answer] = {}
+        for group in groups.values():
+            answers.update(zip(group, self._answer_together(group), strict=True))
+        return [answers[index] for index in indexes]
+
+    def _length_matters(self, length: int) -> bool:
+        """Whether a prompt of this length can share a call only with prompts of the same length.
+
+        generate() counts `max_length` and `min_length` from the longest prompt of the call. It also shortens the
+        default budget of all rows to what the context leaves after that prompt.
+        """
+        if self.defaults.get("max_length") or self.defaults.get("min_length"):
+            return True
+        context = self.model.limits.context
+        if context is None or "max_new_tokens" in self.options:
+            return False
+        budget = self.defaults.get("max_new_tokens") or DEFAULT_NEW_TOKENS
+        return length + max(budget, self.defaults.get("min_new_tokens") or 0) > context
+
+    def _answer_together(self, indexes: list[int]) -> list[Answer]:
+        options = dict(self.options)
+        if "seed" in options:
+            options["seed"] = [Random(f"{options['seed']} {index}").getrandbits(62) for index in indexes]
+        tokens, result = answer_batch(self.model, [self.prompts[index] for index in indexes], **options)
+        texts = self.tokenizer.batch_decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        rows = zip(texts, result.finish_reasons, result.stats["steered_rows"], strict=True)
+        return [Answer(text, reason == "stop", steered) for text, reason, steered in rows]
+
+
+def _adapter_fingerprint(model: Any) -> str:
+    fingerprint = hashlib.sha256()
+    for name, weight in model.named_parameters():
+        if not name.startswith("backbone."):
+            fingerprint.update(weight.detach().float().cpu().numpy().tobytes())
+    return fingerprint.hexdigest()

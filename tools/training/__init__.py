@@ -1,1 +1,1 @@
-"""`diffusion-lfm train`: an adapter for a frozen backbone, from its own answers."""
+"""`diffusion-lfm train` makes an adapter for a frozen backbone from the backbone's own answers. Start with `run`."""

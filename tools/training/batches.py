@@ -1,9 +1,13 @@
-"""Canvases cut from examples, laid out as the denoiser takes them at inference."""
+"""Cutting canvases from examples, and laying them out as the denoiser takes them at inference.
 
-from collections import defaultdict
+A canvas is a stretch of an answer with some of its tokens masked. In a *draft*, the first tokens are shown and the rest
+are masked, as in speculative decoding. In a *block*, any tokens may be shown, as under `steps` and `threshold`.
+"""
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from random import Random
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,28 +18,57 @@ from ...engine.model.denoiser import DENOISED, Denoiser
 from .example import Example
 from .traces import Trace
 
-TOKENS_PER_EXAMPLE = 48
+TOKENS_PER_EXAMPLE = 48  # the canvas tokens that one example adds to a step, on average
 DRAFT_LENGTHS = (3, 3, 3, 3, 4, 6, 8)
-BLOCK_SHARE = 0.06  # of the canvases; they are longer than drafts, so about a fifth of the tokens
+BLOCK_SHARE = 0.06  # of the canvases; blocks are longer than drafts, so they have about a fifth of the tokens
+SINGLE_LEAD_SHARE = 0.94  # of the drafts follow one new token; the rest follow several, as when a grammar forces them
 ANCHOR_TRIES = 2
+# A target's weight in the loss falls with its depth, since decoding seldom gets as far as the deep ones.
+DEPTH_DECAY = 0.8
+LEAST_WEIGHT = 0.3
+BLOCK_WEIGHT = 0.6
 
 
 @dataclass(frozen=True)
 class Canvas:
-    """Slots after the prefix `example.ids[: anchor + 1]`."""
+    """The canvas that follows the prefix `example.ids[: anchor + 1]`."""
 
     anchor: int
-    slots: list[int]
-    is_draft: bool  # a draft's head sees the tokens before each slot; a block's sees only the committed ones
+    tokens: list[int]  # with MASK at the open positions
+    is_draft: bool  # In a draft the head sees all tokens before a position, and in a block only the shown ones.
 
     @property
     def denoised(self) -> list[int]:
-        """The slots that pass through the layers. The rest of a draft shares the state of the last one."""
-        return self.slots[: self.slots.index(MASK) + DENOISED] if self.is_draft else self.slots
+        """The tokens that pass through the layers. The rest of a draft shares the state of the last one."""
+        return self.tokens[: self.tokens.index(MASK) + DENOISED] if self.is_draft else self.tokens
+
+
+def sample_canvases(example: Example, max_block_size: int, rng: Random) -> list[Canvas]:
+    """Draw the example's canvases for one step. A short answer gets fewer."""
+    # The last canvas overshoots, by about the length of the shortest draft.
+    remaining = min(TOKENS_PER_EXAMPLE - min(DRAFT_LENGTHS), 2 * len(example.answer))
+    canvases = []
+    while remaining > 0:
+        canvas = _sample_canvas(example, max_block_size, rng)
+        canvases.append(canvas)
+        remaining -= len(canvas.tokens) - 1
+    return canvases
+
+
+def _sample_canvas(example: Example, max_block_size: int, rng: Random) -> Canvas:
+    anchor = _sample_anchor(example, rng)
+    is_draft = rng.random() >= BLOCK_SHARE
+    shown = _shown_in_draft(rng) if is_draft else _shown_in_block(max_block_size, rng)
+    truth = example.ids[anchor + 1 : anchor + 1 + len(shown)]
+    shown[len(truth) - 1] = False  # There must be at least one position to learn from.
+    tokens = [token if is_shown else MASK for token, is_shown in zip(truth, shown, strict=False)]
+    # The canvas keeps its length past the answer's end, or the length would give the end away.
+    tokens += [MASK] * (len(shown) - len(truth))
+    return Canvas(anchor, tokens, is_draft)
 
 
 def _sample_anchor(example: Example, rng: Random) -> int:
-    """Most drafts start after a token that was not foreseen, so few start in the middle of a copy."""
+    """In decoding, most drafts start after a token that was not foreseen. So an anchor inside a copy is drawn again."""
     for _ in range(ANCHOR_TRIES):
         anchor = rng.randrange(example.start, len(example.ids) - 2)
         if next_cue(example.text[: anchor + 1]).copy != example.ids[anchor + 1]:
@@ -43,101 +76,129 @@ def _sample_anchor(example: Example, rng: Random) -> int:
     return anchor
 
 
-def sample_canvas(example: Example, max_block_size: int, rng: Random) -> Canvas:
-    anchor = _sample_anchor(example, rng)
-    is_draft = rng.random() >= BLOCK_SHARE
-    if is_draft:
-        lead = 1 if rng.random() < 0.94 else rng.randint(2, 5)  # a grammar may have forced several
-        shown = [True] * lead + [False] * rng.choice(DRAFT_LENGTHS)
-    else:
-        share = rng.choice((0.0, rng.random() * 0.3, rng.random() * 0.8))
-        shown = [True, *(rng.random() < share for _ in range(rng.randint(1, max_block_size - 1)))]
-    # The canvas keeps its length past the answer's end, or the length would give the end away.
-    truth = example.ids[anchor + 1 :][: len(shown)] + [MASK] * len(shown)
-    shown[min(len(shown), len(example.ids) - anchor - 1) - 1] = False  # at least one slot to learn from
-    return Canvas(anchor, [token if show else MASK for token, show in zip(truth, shown, strict=False)], is_draft)
+def _shown_in_draft(rng: Random) -> list[bool]:
+    lead = 1 if rng.random() < SINGLE_LEAD_SHARE else rng.randint(2, 5)
+    return [True] * lead + [False] * rng.choice(DRAFT_LENGTHS)
 
 
-def sample_canvases(example: Example, max_block_size: int, rng: Random) -> list[Canvas]:
-    canvases: list[Canvas] = []
-    while sum(len(canvas.slots) - 1 for canvas in canvases) < min(TOKENS_PER_EXAMPLE - 3, 2 * len(example.answer)):
-        canvases.append(sample_canvas(example, max_block_size, rng))
-    return canvases
+def _shown_in_block(max_block_size: int, rng: Random) -> list[bool]:
+    """A block is equally likely to be fresh, a little filled in, or up to mostly filled in."""
+    shown_share = rng.choice((0.0, rng.random() * 0.3, rng.random() * 0.8))
+    length = rng.randint(1, max_block_size - 1)
+    return [True] + [rng.random() < shown_share for _ in range(length)]
 
 
 @dataclass
 class Batch:
-    taps: Tensor  # [canvases, taps, hidden]
-    # For each row of the denoiser, [tokens]:
+    """The tensors of one training step. A row is a token that the denoiser reads, and a target one that it predicts."""
+
+    features: Tensor  # [canvases, feature layers + 1, hidden]: the backbone's states at each anchor
+    # These have one entry for each row:
     ids: Tensor
-    canvas: Tensor
-    slots: Tensor
+    canvas_numbers: Tensor
+    canvas_positions: Tensor
     anchors: Tensor
-    # For each example:
-    counts: list[int]
+    # These have one entry for each example:
+    row_counts: list[int]
     keys: list[Tensor]  # [layers, kv_heads, length, head_dim]
     values: list[Tensor]
-    # For each slot with a target, [targets, ...]:
-    rows: Tensor
+    # These have one entry for each target:
+    target_rows: Tensor  # the row whose state predicts it
     cues: Tensor
     weights: Tensor
-    depths: Tensor  # its place among a draft's open slots; -1 in a block
-    top_ids: Tensor
+    depths: Tensor  # its place among a draft's open positions, or -1 in a block
+    top_ids: Tensor  # the backbone's likeliest tokens there
     top_logprobs: Tensor
 
 
-def _targets(example: Example, canvas: Canvas) -> list[tuple[int, Cue, float, int]]:
-    """(slot, cue, weight, depth) for each open slot inside the answer. Far slots matter less: few are reached."""
-    truth = example.ids[canvas.anchor + 1 :][: len(canvas.slots)]
-    cues = canvas_cues(example.text[: canvas.anchor + 1], truth if canvas.is_draft else canvas.slots[: len(truth)])
-    found, depth = [], 0
-    for slot, cue in enumerate(cues):
-        if canvas.slots[slot] == MASK:
-            weight = max(0.8**depth, 0.3) * (1.0 if canvas.is_draft else 0.6)
-            found.append((slot, cue, weight, depth if canvas.is_draft else -1))
-        depth = depth + 1 if canvas.slots[slot] == MASK else 0
-    return found
+class _Row(NamedTuple):
+    token: int
+    canvas_number: int
+    canvas_position: int
+    anchor: int
+
+
+class _Target(NamedTuple):
+    row: int
+    answer_index: int
+    cue: Cue
+    weight: float
+    depth: int
 
 
 def collate(
-    items: Sequence[tuple[Example, list[Canvas]]], traces: Callable[[Example], Trace], denoiser: Denoiser
+    items: Sequence[tuple[Example, list[Canvas]]], trace_of: Callable[[Example], Trace], denoiser: Denoiser
 ) -> Batch:
+    """Lay out the examples' canvases one after another, with the parts of their traces that they need."""
     device = denoiser.gain.device
-    rows: list[tuple[int, int, int, int]] = []
-    targets: list[tuple[int, Cue, float, int]] = []
-    parts: dict[str, list[Tensor]] = defaultdict(list)
-    counts, number = [], 0
+    rows: list[_Row] = []
+    targets: list[_Target] = []
+    row_counts = []
+    traces = []
+    canvas_number = 0
     for example, canvases in items:
-        trace, first, teachers = traces(example), len(rows), []
+        first_row = len(rows)
+        first_target = len(targets)
         for canvas in canvases:
-            denoised = canvas.denoised
-            for slot, cue, weight, depth in _targets(example, canvas):
-                targets.append((len(rows) + min(slot, len(denoised) - 1) - denoiser.shift, cue, weight, depth))
-                teachers.append(canvas.anchor + slot - example.start)
-            rows += [(token, number, slot, canvas.anchor) for slot, token in enumerate(denoiser.inputs(denoised))]
-            number += 1
-        counts.append(len(rows) - first)
-        anchors = [canvas.anchor for canvas in canvases]
-        parts["taps"].append(trace["taps"][[anchor - example.start for anchor in anchors]])
-        for name in ("keys", "values"):
-            parts[name].append(trace[name][:, :, : max(anchors) + 1].to(device, torch.float32))
-        for name in ("top_ids", "top_logprobs"):
-            parts[name].append(trace[name][teachers])
-    ids, canvas_numbers, slots, anchors_of_rows = torch.tensor(rows, device=device).T
-    target_rows, cues, weights, depths = (torch.tensor(column, device=device) for column in zip(*targets, strict=True))
+            targets += _targets(example, canvas, len(rows) - denoiser.shift)
+            for position, token in enumerate(denoiser.inputs(canvas.denoised)):
+                rows.append(_Row(token, canvas_number, position, canvas.anchor))
+            canvas_number += 1
+        row_counts.append(len(rows) - first_row)
+        traces.append(_needed_part(trace_of(example), example, canvases, targets[first_target:]))
+
+    def joined(name: str, dtype: torch.dtype) -> Tensor:
+        return torch.cat([trace[name] for trace in traces]).to(device, dtype)
+
+    ids, canvas_numbers, canvas_positions, anchors = torch.tensor(rows, device=device).T
     return Batch(
-        taps=torch.cat(parts["taps"]).to(device, torch.float32),
+        features=joined("taps", torch.float32),
         ids=ids,
-        canvas=canvas_numbers,
-        slots=slots,
-        anchors=anchors_of_rows,
-        counts=counts,
-        keys=parts["keys"],
-        values=parts["values"],
-        rows=target_rows,
-        cues=cues,
-        weights=weights,
-        depths=depths,
-        top_ids=torch.cat(parts["top_ids"]).to(device, torch.long),
-        top_logprobs=torch.cat(parts["top_logprobs"]).to(device, torch.float32),
+        canvas_numbers=canvas_numbers,
+        canvas_positions=canvas_positions,
+        anchors=anchors,
+        row_counts=row_counts,
+        keys=[trace["keys"].to(device, torch.float32) for trace in traces],
+        values=[trace["values"].to(device, torch.float32) for trace in traces],
+        target_rows=torch.tensor([target.row for target in targets], device=device),
+        cues=torch.tensor([target.cue for target in targets], device=device),
+        weights=torch.tensor([target.weight for target in targets], device=device),
+        depths=torch.tensor([target.depth for target in targets], device=device),
+        top_ids=joined("top_ids", torch.long),
+        top_logprobs=joined("top_logprobs", torch.float32),
     )
+
+
+def _targets(example: Example, canvas: Canvas, row_offset: int) -> list[_Target]:
+    """List the canvas's open positions inside the answer. Position 0 would be predicted from row `row_offset`."""
+    truth = example.ids[canvas.anchor + 1 : canvas.anchor + 1 + len(canvas.tokens)]
+    seen_by_head = truth if canvas.is_draft else canvas.tokens[: len(truth)]
+    last_denoised = len(canvas.denoised) - 1
+    targets = []
+    depth = 0
+    for position, cue in enumerate(canvas_cues(example.text[: canvas.anchor + 1], seen_by_head)):
+        if canvas.tokens[position] != MASK:
+            depth = 0
+            continue
+        row = row_offset + min(position, last_denoised)
+        answer_index = canvas.anchor + position - example.start
+        weight = max(DEPTH_DECAY**depth, LEAST_WEIGHT)
+        if canvas.is_draft:
+            targets.append(_Target(row, answer_index, cue, weight, depth))
+        else:
+            targets.append(_Target(row, answer_index, cue, weight * BLOCK_WEIGHT, -1))
+        depth += 1
+    return targets
+
+
+def _needed_part(trace: Trace, example: Example, canvases: list[Canvas], targets: list[_Target]) -> Trace:
+    """Cut a trace down to the states at the anchors, the keys up to them, and the distributions at the targets."""
+    prefix_length = max(canvas.anchor for canvas in canvases) + 1
+    answer_indexes = [target.answer_index for target in targets]
+    return {
+        "taps": trace["taps"][[canvas.anchor - example.start for canvas in canvases]],
+        "keys": trace["keys"][:, :, :prefix_length],
+        "values": trace["values"][:, :, :prefix_length],
+        "top_ids": trace["top_ids"][answer_indexes],
+        "top_logprobs": trace["top_logprobs"][answer_indexes],
+    }

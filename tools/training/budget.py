@@ -1,4 +1,4 @@
-"""`--minutes`: the clock decides how many answers are written, and how long training goes on."""
+"""Under `--minutes`, the clock decides how many answers are written, and how long training goes on."""
 
 import time
 from collections.abc import Iterator
@@ -8,41 +8,59 @@ from accelerate.utils import broadcast_object_list
 
 from ...engine.files import write_json
 from ...engine.hub.formats import FORMAT_VERSION, check_format
-from ..workspace import processes, read_json
+from ..console import processes
+from ..workspace import RESTORE, read_json
 from .estimate import Estimate
 
-SMALLEST_ROUND, LARGEST_ROUND = 4, 192  # prompts
-USED = 0.97  # of the time; the rest is for starting Python, and for saving
+# Answers are written in rounds, each of so many prompts.
+SMALLEST_ROUND = 4
+LARGEST_ROUND = 192
+LEAST_GROWTH = 20  # A round is not worth starting if it adds less than one answer for every 20 that there are.
+USED = 0.97  # the share of the time that is planned; the rest is for starting Python, and for saving
 
 
 class Budget:
-    """Its decisions are kept in `file`, and a resumed run repeats them. Time since the last save is given again."""
+    """Shares out a run's time. Its decisions are kept in `file`, so that a resumed run repeats them.
+
+    A resumed run gets the time that was left at the last save.
+    """
 
     def __init__(self, minutes: float, file: Path, started: float) -> None:
-        self.seconds, self.file, self._started = 60 * minutes * USED, file, started
+        self.seconds = 60 * minutes * USED
+        self.file = file
+        self._started = started
         self._rounds: list[int] = []
-        self._training_from: float | None = None
+        self._training_from: float | None = None  # the seconds that had been spent when training began
         if file.is_file():
-            cure = "Restore it, or choose another --output."
-            try:
-                saved = read_json(file, cure)
-                check_format(saved["format_version"], str(file))
-                self._started -= saved["spent"]
-                self._rounds, self._training_from = list(map(int, saved["rounds"])), saved["training_from"]
-            except (KeyError, TypeError, ValueError) as error:
-                raise OSError(f"{file} is damaged ({error!r}). {cure}") from error
+            self._load()
 
-    def spent(self) -> float:
-        """By the main process's clock, so that all decide alike."""
-        return broadcast_object_list([time.monotonic() - self._started])[0]
+    def _load(self) -> None:
+        saved = read_json(self.file, RESTORE)
+        try:
+            check_format(saved["format_version"], str(self.file))
+            self._started -= saved["spent"]
+            self._rounds = [int(size) for size in saved["rounds"]]
+            self._training_from = saved["training_from"]
+        except (KeyError, TypeError, ValueError) as error:
+            raise OSError(f"{self.file} is damaged ({error!r}). {RESTORE}") from error
 
     def save(self) -> None:
         if processes().is_main_process:
-            state = {"spent": time.monotonic() - self._started, "training_from": self._training_from}
-            write_json(self.file, {"format_version": FORMAT_VERSION, "rounds": self._rounds, **state})
+            state = {
+                "format_version": FORMAT_VERSION,
+                "rounds": self._rounds,
+                "spent": time.monotonic() - self._started,
+                "training_from": self._training_from,
+            }
+            write_json(self.file, state, private=True)
+
+    def spent(self) -> float:
+        """Return the seconds spent by the main process's clock, so that all processes decide alike."""
+        (seconds,) = broadcast_object_list([time.monotonic() - self._started])
+        return seconds
 
     def examples(self, estimate: Estimate, available: int) -> int:
-        """How many to expect."""
+        """Return how many examples to expect, out of the `available` prompts."""
         count = min(int(self.seconds / estimate.example_seconds), available)
         if count < min(SMALLEST_ROUND, available) and not self._rounds:
             least = SMALLEST_ROUND * estimate.example_seconds / 60 / USED
@@ -50,25 +68,33 @@ class Budget:
         return max(count, sum(self._rounds))
 
     def rounds(self, estimate: Estimate, available: int) -> Iterator[int]:
-        """Sizes of rounds, for as long as time is left to train on them too. The caller does each before the next."""
+        """Yield the sizes of rounds, for as long as time is left to train on their answers too.
+
+        The caller must finish a round before it asks for the next, since that is how a round is timed.
+        """
         yield from list(self._rounds)
-        pace, training = estimate.answer_seconds, estimate.example_seconds - estimate.answer_seconds
-        while self._training_from is None and (done := sum(self._rounds)) < available:
+        answer_seconds = estimate.answer_seconds
+        training_seconds = estimate.example_seconds - estimate.answer_seconds
+        while self._training_from is None and sum(self._rounds) < available:
+            done = sum(self._rounds)
             before = self.spent()
-            fitting = int((self.seconds - before - done * training) / (pace + training))
-            if done and fitting < max(SMALLEST_ROUND, done // 20):
-                break
-            size = max(fitting if done else fitting // 2, SMALLEST_ROUND)  # the first one's pace is only a guess
-            self._rounds.append(size := min(size, LARGEST_ROUND, available - done))
+            free_seconds = self.seconds - before - done * training_seconds
+            affordable = int(free_seconds / (answer_seconds + training_seconds))
+            if not done:
+                affordable //= 2  # The first round's pace is only a guess.
+            elif affordable < max(SMALLEST_ROUND, done // LEAST_GROWTH):
+                return
+            size = min(max(affordable, SMALLEST_ROUND), LARGEST_ROUND, available - done)
+            self._rounds.append(size)
             self.save()
             yield size
-            pace = (self.spent() - before) / size
+            answer_seconds = (self.spent() - before) / size
 
     def trained(self) -> float:
-        """The share of training's time that has passed since this was first asked."""
+        """Return the share of training's time that has passed. That time begins with the first call."""
         now = self.spent()
         if self._training_from is None:
             self._training_from = now
             self.save()
-        left = self.seconds - self._training_from
-        return (now - self._training_from) / left if left > 0 else 1.0
+        training_seconds = self.seconds - self._training_from
+        return (now - self._training_from) / training_seconds if training_seconds > 0 else 1.0

@@ -1,32 +1,43 @@
-"""The training text: answers that the user brings, and answers that the frozen backbone writes."""
+"""Collecting the training text: answers that the user brings, and answers that the frozen backbone writes.
 
+There are three kinds of prompt. *Given* ones come from the user's records. *Fresh* ones are questions that the backbone
+writes itself. *Derived* ones are tasks that `prompts` builds on the answers so far.
+"""
+
+import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
-from ..chat import NO_THINK_IGNORED, answer_batch, eos_ids, honours_no_think, prompt_ids, user
+from ..chat import NO_THINK_IGNORED, answer_batch, answer_ids, eos_ids, honours_no_think, prompt_ids, user
+from ..chunks import in_chunks
+from ..console import warn
 from ..images import Scene, showing
 from ..records import Record
-from ..workspace import in_chunks, revision, warn
+from ..workspace import Run
 from .example import Example
-from .prompts import Exchange, Task, derived_tasks, openers, user_turn_start
+from .prompts import OPENERS, Exchange, Task, derived_tasks, unfinished_question
 from .recipe import Recipe
 from .traces import Traces
 
 BATCH = 32
-SAMPLING_TEMPERATURE = 0.7
+"""Prompts are answered so many at a time. A sampled answer depends on its batch's seed, so this is not an option."""
+ANSWER_TEMPERATURE = 0.7
+QUESTION_TEMPERATURE = 0.9
+TOP_P = 0.95
+QUESTION_SHARE = 0.5  # of the prompts that are not given are fresh, and the rest are derived
 DEFAULT_WRITTEN = 4096
-ENDLESS = 10**6  # prompts to write, where the clock decides
-LONGEST_WRITTEN = 64
-# For estimates:
-WRITTEN_PROMPT = 110  # tokens of the template, and of a question or a document
+ENDLESS = 10**6  # the number of prompts to write where only the clock sets a limit
+LONGEST_QUESTION = 64  # tokens
+# The estimate guesses at lengths with these:
+WRITTEN_PROMPT_TOKENS = 110
 ANSWER_SHARE = 0.75  # of `max_new_tokens`
 
 
-class Item(NamedTuple):
-    """One of the user's prompts, and its answer if that is given."""
+class GivenPrompt(NamedTuple):
+    """One of the user's prompts, and its answer if the record has one."""
 
     task: Task
     prompt: Scene
@@ -34,121 +45,186 @@ class Item(NamedTuple):
 
 
 class Corpus:
-    """Collects examples. Generated text is kept in `folder` batch by batch, so that none is generated twice."""
+    """Collects a run's examples. Generated text is kept in `folder` batch by batch, so none is generated twice."""
 
     def __init__(
-        self, model: Any, recipe: Recipe, records: list[Record], folder: Path, traces: Traces, compiled: bool | None
+        self,
+        model: Any,
+        recipe: Recipe,
+        records: list[Record],
+        folder: Path,
+        traces: Traces,
+        compiled: bool | None,
+        run: Run,
     ) -> None:
-        self.model, self.tokenizer, self.recipe, self.folder = model, model.default_tokenizer(), recipe, folder
-        self.traces, self.compiled, self.revision = traces, compiled, revision(folder)
-        self.context = model.limits.context or 2**62
-        self.examples: dict[str, Example] = {}
-        self.pool: list[Exchange] = []
+        self.model = model
+        self.tokenizer = model.default_tokenizer()
+        self.recipe = recipe
+        self.folder = folder
+        self.traces = traces
+        self.compiled = compiled
+        self._context = model.limits.context or math.inf
+        self._examples: dict[str, Example] = {}  # by their keys
+        self._exchanges: list[Exchange] = []  # what derived prompts are built on
+        run.fix_date(self.tokenizer)
         if recipe.no_think and not honours_no_think(self.tokenizer):
             warn(NO_THINK_IGNORED)
-        ordered = _in_turns(records, Random(f"{recipe.seed} records")) if recipe.minutes else records
-        self.items = [item for record in ordered for item in self._items(record)]
-        usual = 0 if records else ENDLESS if recipe.minutes else DEFAULT_WRITTEN
-        count = usual if recipe.write_prompts is None else recipe.write_prompts
-        self.fresh = -(-count // (8 if records and self.revision < 2 else 2))
-        self.derived = count - self.fresh
+
+        if recipe.minutes:
+            records = _categories_in_turn(records, Random(f"{recipe.seed} records"))
+        self._given = [prompt for record in records for prompt in self._given_prompts(record)]
+        written = _prompts_to_write(recipe, records)
+        self._fresh_count = math.ceil(written * run.inherited.get("question_share", QUESTION_SHARE))
+        self._derived_count = written - self._fresh_count
 
     def __len__(self) -> int:
-        """Prompts in all."""
-        return len(self.items) + self.fresh + self.derived
+        """Return the number of prompts of all kinds."""
+        return len(self._given) + self._fresh_count + self._derived_count
 
-    def lengths(self) -> tuple[float, float]:
-        """The tokens to expect of a prompt, and of an answer."""
-        written, guess = self.fresh + self.derived, ANSWER_SHARE * self.recipe.max_new_tokens
-        prompts = sum(len(item.prompt.ids) for item in self.items) + written * WRITTEN_PROMPT
-        answers = sum(guess if item.answer is None else len(item.answer) for item in self.items) + written * guess
-        return prompts / max(len(self), 1), answers / max(len(self), 1)
+    def mean_lengths(self) -> tuple[float, float]:
+        """Return the tokens to expect of a prompt, and of an answer."""
+        written = self._fresh_count + self._derived_count
+        prompt_tokens = sum(len(item.prompt.ids) for item in self._given) + written * WRITTEN_PROMPT_TOKENS
+        answers = [item.answer for item in self._given if item.answer is not None]
+        unanswered = len(self) - len(answers)
+        answer_tokens = sum(map(len, answers)) + unanswered * ANSWER_SHARE * self.recipe.max_new_tokens
+        count = max(len(self), 1)
+        return prompt_tokens / count, answer_tokens / count
 
     def build(self, rounds: Iterable[int]) -> list[Example]:
-        """Each round takes so many prompts, of every kind its share, so that the mixture holds wherever they end."""
-        done, total = 0, max(len(self), 1)
+        """Answer the prompts in rounds of the given sizes, and return the examples.
+
+        Each round has its share of every kind of prompt, so the mixture holds wherever the rounds end.
+        """
+        done = 0
         for number, size in enumerate(rounds, 1):
-            given, fresh, derived = (
-                range(-(-count * done // total), -(-count * (done + size) // total))
-                for count in (len(self.items), self.fresh, self.derived)
-            )
-            self._round(f"round-{number}/" if self.recipe.minutes else "", given, fresh, len(derived))
+            self._round(f"round-{number}/" if self.recipe.minutes else "", range(done, done + size))
             done += size
-        if not self.examples:
+        if not self._examples:
             raise ValueError("No answer has two tokens or more, so there is nothing to learn. Give other --prompts.")
-        return list(self.examples.values())
+        return list(self._examples.values())
 
-    def _round(self, place: str, given: range, fresh: range, derived: int) -> None:
-        items = self.items[given.start : given.stop]
-        for task, prompt, answer in items:
-            if answer is not None:
+    def _round(self, prefix: str, prompts: range) -> None:
+        """Answer a stretch of all the prompts. The names of the round's folders and seeds start with `prefix`."""
+
+        def share_of(count: int) -> range:
+            total = max(len(self), 1)
+            return range(math.ceil(count * prompts.start / total), math.ceil(count * prompts.stop / total))
+
+        unanswered = []
+        for index in share_of(len(self._given)):
+            task, prompt, answer = self._given[index]
+            if answer is None:
+                unanswered.append(task)
+            else:
                 self._add(task, prompt, answer)
-        unanswered = [item.task for item in items if item.answer is None]
-        self._answer(place, "given", [task for task in unanswered if not task.images])
-        self._answer(place, "image", [task for task in unanswered if task.images])
-        self._answer(place, "fresh", self._write_prompts(place, fresh))
-        rng = Random(f"{self.recipe.seed} {place}tasks")
-        self._answer(place, "derived", derived_tasks(self.pool, derived, rng, self.revision))
-        self.traces.complete(list(self.examples.values()))
-
-    def _encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-
-    def _prompt(self, task: Task) -> Scene:
-        messages = showing(task.messages, len(task.images))
-        ids = prompt_ids(self.tokenizer, messages, self.recipe.no_think, switch=self.revision >= 1)
-        return Scene(self.model, ids + self._encode(task.opening), task.images)
+        self._answer(prefix, "given", [task for task in unanswered if not task.images])
+        self._answer(prefix, "image", [task for task in unanswered if task.images])
+        self._answer(prefix, "fresh", self._write_questions(prefix, share_of(self._fresh_count)))
+        rng = Random(f"{self.recipe.seed} {prefix}tasks")
+        self._answer(prefix, "derived", derived_tasks(self._exchanges, len(share_of(self._derived_count)), rng))
+        self.traces.complete(list(self._examples.values()))
 
     def _add(self, task: Task, prompt: Scene, answer: list[int]) -> None:
         if len(answer) > 1:
             example = Example.of(prompt, answer)
-            self.examples[example.key] = example
-        if not task.images and (text := self.tokenizer.decode(answer, skip_special_tokens=True).strip()):
-            self.pool.append((task.messages[-1]["content"], text))
+            self._examples[example.key] = example
+        text = self.tokenizer.decode(answer, skip_special_tokens=True).strip()
+        if text and not task.images:
+            self._exchanges.append(Exchange(task.messages[-1]["content"], text))
 
-    def _items(self, record: Record) -> list[Item]:
-        """Each given answer, whole, and the last question if it has none."""
-        eos, items = eos_ids(self.model), []
-        ending = [self.tokenizer.eos_token_id] if self.tokenizer.eos_token_id in eos else eos[:1]
+    def _prompt(self, task: Task) -> Scene:
+        messages = showing(task.messages, len(task.images))
+        ids = prompt_ids(self.tokenizer, messages, self.recipe.no_think)
+        return Scene(self.model, ids + answer_ids(self.tokenizer, task.opening), task.images)
+
+    def _given_prompts(self, record: Record) -> list[GivenPrompt]:
+        """Return a prompt for each answer in the record, and one for its last question if that has no answer."""
         messages = record.question if self.recipe.reanswer else record.messages
+        prompts = []
+        # The longest comes first, so that a record that can't fit is tokenised only once.
         if messages[-1]["role"] != "assistant":
             task = Task(messages, images=record.images)
-            with record.blamed():
-                length = len((prompt := self._prompt(task)).ids)
-            record.check_fits(length + self.recipe.max_new_tokens, self.context)
-            items.append(Item(task, prompt, None))
-        for i in range(len(messages) - 1, 0, -1):  # longest first, so that what can't fit is tokenised once
-            if messages[i]["role"] == "assistant":
-                shown = record.images if any(turn["role"] == "user" for turn in messages[:i]) else ()
-                task, finished = Task(messages[:i], images=shown), record.finished or i < len(record.messages) - 1
-                with record.blamed():
-                    prompt, answer = self._prompt(task), self._encode(messages[i]["content"]) + ending * finished
-                    length = len(prompt.ids) + len(answer)
-                record.check_fits(length, self.context)
-                items.append(Item(task, prompt, answer))
-        return items[::-1]
+            prompts.append(self._fitting_prompt(record, task, None))
+        for index in reversed(range(1, len(messages))):
+            if messages[index]["role"] == "assistant":
+                earlier = messages[:index]
+                images = record.images if any(turn["role"] == "user" for turn in earlier) else ()
+                prompts.append(self._fitting_prompt(record, Task(earlier, images=images), index))
+        return prompts[::-1]
+
+    def _fitting_prompt(self, record: Record, task: Task, answer_turn: int | None) -> GivenPrompt:
+        """Tokenise a task and the record's turn that answers it, and refuse them if they exceed the context."""
+        with record.blamed():
+            prompt = self._prompt(task)
+            answer = None if answer_turn is None else self._given_answer(record, answer_turn)
+            answer_length = self.recipe.max_new_tokens if answer is None else len(answer)
+            length = len(prompt.ids) + answer_length
+        record.check_fits(length, self.model.limits.context)
+        return GivenPrompt(task, prompt, answer)
+
+    def _given_answer(self, record: Record, turn: int) -> list[int]:
+        ids = answer_ids(self.tokenizer, record.messages[turn]["content"])
+        if turn == len(record.messages) - 1 and not record.finished:
+            return ids
+        endings = eos_ids(self.model)
+        if self.tokenizer.eos_token_id in endings:
+            return [*ids, self.tokenizer.eos_token_id]
+        return ids + endings[:1]
+
+    def _answer(self, prefix: str, kind: str, tasks: list[Task]) -> None:
+        """Have the backbone answer the tasks, and add them to the examples."""
+        limit = self.recipe.max_new_tokens
+        asked = [(task, self._prompt(task)) for task in tasks]
+        # Only a task that we built ourselves can be too long here, since the user's have been checked.
+        asked = [(task, prompt) for task, prompt in asked if len(prompt.ids) + limit <= self._context]
+        rng = Random(f"{self.recipe.seed} {prefix}{kind}")
+        temperatures = [ANSWER_TEMPERATURE if rng.random() < self.recipe.sampled_share else 0.0 for _ in asked]
+        prompts = [prompt for _, prompt in asked]
+        answers = self._generate(f"{prefix}answers-to-{kind}-prompts", prompts, temperatures, limit, traced=True)
+        for (task, prompt), answer in zip(asked, answers, strict=True):
+            self._add(task, prompt, answer)
+
+    def _write_questions(self, prefix: str, numbers: range) -> list[Task]:
+        """Have the backbone finish users' questions, of which it is shown the first words."""
+        openers = [OPENERS[number % len(OPENERS)] for number in numbers]
+        starts = {opener: unfinished_question(self.tokenizer, opener) for opener in set(openers)}
+        prompts = [Scene(self.model, starts[opener], ()) for opener in openers]
+        temperatures = [QUESTION_TEMPERATURE] * len(prompts)
+        limit = min(LONGEST_QUESTION, self.recipe.max_new_tokens)
+        endings = self._generate(f"{prefix}written-prompts", prompts, temperatures, limit, traced=False)
+        tasks = []
+        for opener, ending in zip(openers, endings, strict=True):
+            question = opener + self.tokenizer.decode(ending, skip_special_tokens=True)
+            tasks.append(Task(user(question.strip())))
+        return tasks
 
     def _generate(
         self, name: str, prompts: list[Scene], temperatures: list[float], limit: int, traced: bool
     ) -> list[list[int]]:
-        def work(first: int, chunk: Sequence[Scene]) -> list[list[int]]:
+        """Continue the prompts, or read what the folder `name` has of that. If `traced`, their traces are kept too."""
+
+        def work(indexes: range) -> list[list[int]]:
+            batch = [prompts[index] for index in indexes]
             options = {
                 "max_new_tokens": limit,
-                "temperature": temperatures[first : first + len(chunk)],
-                "top_p": 0.95,
-                "seed": Random(f"{self.recipe.seed} {name} {first}").getrandbits(62),
+                "temperature": [temperatures[index] for index in indexes],
+                "top_p": TOP_P,
+                "seed": Random(f"{self.recipe.seed} {name} {indexes.start}").getrandbits(62),
                 "compile": self.compiled,
             }
             if not traced:
-                return answer_batch(self.model, [prompt.ids for prompt in chunk], **options)[0]
-            written = self.traces.tracer.write(self.model, chunk, **options)
+                answers, _ = answer_batch(self.model, [prompt.ids for prompt in batch], **options)
+                return answers
+            written = self.traces.tracer.write(self.model, batch, **options)
             for example, trace in written:
                 self.traces.keep(example, trace)
             return [example.answer for example, _ in written]
 
         label = name.replace("-", " ").replace("/", ": ").capitalize()
-        size = 1 if any(prompt.files for prompt in prompts) else BATCH  # pixels are large, and the tower is the cost
-        return list(in_chunks(self.folder / name, prompts, size, work, self._stored_answer, label))
+        # Pixels take much memory, and batching would not shorten the vision encoder's work.
+        size = 1 if any(prompt.files for prompt in prompts) else BATCH
+        return in_chunks(self.folder / name, len(prompts), size, work, self._stored_answer, label)
 
     def _stored_answer(self, tokens: Any) -> list[int]:
         size = self.model.config.vocab_size
@@ -156,32 +232,21 @@ class Corpus:
             raise ValueError("an answer is not a list of the backbone's token ids")
         return tokens
 
-    def _answer(self, place: str, kind: str, tasks: list[Task]) -> None:
-        rng, limit = Random(f"{self.recipe.seed} {place}{kind}"), self.recipe.max_new_tokens
-        # Only a task that we built ourselves can be unfit here: `_items` has checked the user's.
-        asked = [(task, one) for task in tasks if not (one := self._prompt(task)).has_stray_placeholder]
-        fitting = [(task, one) for task, one in asked if len(one.ids) + limit <= self.context]
-        temperatures = [SAMPLING_TEMPERATURE * (rng.random() < self.recipe.sampled_share) for _ in fitting]
-        prompts = [prompt for _, prompt in fitting]
-        answers = self._generate(f"{place}answers-to-{kind}-prompts", prompts, temperatures, limit, traced=True)
-        for (task, prompt), answer in zip(fitting, answers, strict=True):
-            self._add(task, prompt, answer)
 
-    def _write_prompts(self, place: str, numbers: range) -> list[Task]:
-        start, beginnings = user_turn_start(self.tokenizer), openers(numbers, self.revision)
-        starts = [Scene(self.model, self._encode(start + opener), ()) for opener in beginnings]
-        limit = min(LONGEST_WRITTEN, self.recipe.max_new_tokens)
-        endings = self._generate(f"{place}written-prompts", starts, [0.9] * len(starts), limit, traced=False)
-        texts = (self.tokenizer.decode(ending, skip_special_tokens=True) for ending in endings)
-        return [Task(user((opener + text).strip())) for opener, text in zip(beginnings, texts, strict=True)]
+def _prompts_to_write(recipe: Recipe, records: list[Record]) -> int:
+    if recipe.write_prompts is not None:
+        return recipe.write_prompts
+    if records:
+        return 0
+    return ENDLESS if recipe.minutes else DEFAULT_WRITTEN
 
 
-def _in_turns(records: list[Record], rng: Random) -> list[Record]:
-    """Shuffled, with the categories taking turns, for a run that may not get to the end."""
+def _categories_in_turn(records: list[Record], rng: Random) -> list[Record]:
+    """Shuffle the records and let their categories take turns, for a run that may not get to the end of them."""
     seen: Counter[str] = Counter()
 
-    def turn(record: Record) -> int:
+    def rank_in_category(record: Record) -> int:
         seen[record.category] += 1
         return seen[record.category]
 
-    return sorted(rng.sample(records, len(records)), key=turn)
+    return sorted(rng.sample(records, len(records)), key=rank_in_category)

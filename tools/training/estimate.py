@@ -1,4 +1,4 @@
-"""What a run will take, from a few seconds of trying it."""
+"""Estimating the time and the disk that a run will take, from a few seconds of trying it."""
 
 import shutil
 from collections.abc import Callable
@@ -12,57 +12,71 @@ from typing import Any
 
 import torch
 
-from ...engine.model.denoiser import DenoiserShape
+from ...engine.model.backbone import Backbone
+from ...engine.model.denoiser import Denoiser, DenoiserShape
 from ..chat import answer_batch
-from ..workspace import processes
+from ..console import processes
+from ..private import make_private_folder
 from .batches import TOKENS_PER_EXAMPLE, collate, sample_canvases
 from .corpus import BATCH, Corpus
 from .example import Example
 from .objective import Objective, half_products, quick_products
 from .start import random_denoiser
+from .traces import Trace
 
-TRIED_PROMPT, TRIED_ANSWER, TRIED_EXAMPLES = 16, 32, 12
-TRIES = 3  # one alone can take several times as long, above all the first
-LONGER_TEXTS = 1.2  # a pass's time on real examples, over that on the short one that is tried
-OPTIMISER = 1.5
-"""Its step takes as long as the passes over so many canvas tokens, for each unit of the denoiser's hidden size. Trying
-it would take a decomposition of every matrix."""
-CHECKPOINT = 40  # bytes for a weight: it, its moments and its bases in fp32, twice while the file is replaced
+# The trial's example has a prompt and an answer of so many tokens, and its training step has so many examples.
+TRIED_PROMPT = 16
+TRIED_ANSWER = 32
+TRIED_EXAMPLES = 12
+TRIED_NEW_TOKENS = 2
+TRIES = 3  # A single try can take several times as long as usual, above all the first.
+LONGER_TEXTS = 1.2
+"""A pass over real examples takes so many times as long as one over the short example that is tried."""
+OPTIMISER_TOKENS = 1.5
+"""The optimiser's step takes as long as the passes over so many canvas tokens, for each unit of the denoiser's hidden
+size. It is not tried, since that would take a decomposition of every matrix."""
+CHECKPOINT_BYTES = 40
+"""A weight takes so many bytes on disk, with its moments and bases in fp32, while the checkpoint is being replaced."""
 EPOCHS = 4
-"""Canvas tokens to train on for each answer token, where time is shared out. With more, it is learnt by heart."""
+"""Under a time budget, each answer token is to be trained on so many times. With more, it is learnt by heart."""
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Times are for all processes together."""
+    """What a run's parts cost. The times are for all processes working together."""
 
-    answer_tokens: float  # of one example, as are the next two
+    # These three are for one example:
+    answer_tokens: float
     answer_seconds: float
     trace_bytes: float
-    token_seconds: float  # of training on one canvas token
+    token_seconds: float  # for training on one canvas token
     checkpoint_bytes: int
 
     @property
     def example_seconds(self) -> float:
-        """Of writing one, and of the training that it is worth."""
+        """The time to write one example, and to train on it for as long as it is worth."""
         return self.answer_seconds + EPOCHS * self.answer_tokens * self.token_seconds
 
-    def text(self, examples: int, tokens: float) -> str:
-        """For so many examples, and canvas tokens."""
-        answers, steps = examples * self.answer_seconds, tokens * self.token_seconds
+    def text(self, examples: int, canvas_tokens: float) -> str:
+        answering = examples * self.answer_seconds
+        training = canvas_tokens * self.token_seconds
         disk = examples * self.trace_bytes + self.checkpoint_bytes
         return (
-            f"Estimate: {_duration(answers + steps)}, of which {_duration(answers)} for {examples:,} answers and "
-            f"{_duration(steps)} for training, and {_size(disk)} of disk."
+            f"Estimate: {_duration(answering + training)}, of which {_duration(answering)} for {examples:,} answers "
+            f"and {_duration(training)} for training, and {_size(disk)} of disk."
         )
 
     def check_disk(self, examples: int, work: Path, traces: Path) -> None:
-        """What an earlier start has written counts as done."""
-        traces.mkdir(parents=True, exist_ok=True)
-        lacking = max(examples * self.trace_bytes - sum(file.stat().st_size for file in traces.glob("[!.]*")), 0)
-        together = work.stat().st_dev == traces.stat().st_dev
-        for folder, needed in ((traces, lacking), (work, self.checkpoint_bytes + lacking * together)):
-            if needed > (free := shutil.disk_usage(folder).free):
+        """Refuse a run that would fill a disk. Traces that are there already need no more room."""
+        make_private_folder(traces)
+        written = sum(file.stat().st_size for file in traces.glob("[!.]*"))
+        for_traces = max(examples * self.trace_bytes - written, 0)
+        for_work: float = self.checkpoint_bytes
+        if work.stat().st_dev == traces.stat().st_dev:
+            for_work += for_traces
+        for folder, needed in ((traces, for_traces), (work, for_work)):
+            free = shutil.disk_usage(folder).free
+            if needed > free:
                 raise OSError(
                     f"The run needs about {_size(needed)} in {folder}, and {_size(free)} are free. Make room, give "
                     "--trace-dir on another disk, or ask for less with --minutes or --write-prompts."
@@ -70,57 +84,76 @@ class Estimate:
 
 
 def _duration(seconds: float) -> str:
-    return (
-        f"{seconds / 3600:.1f} h"
-        if seconds > 5400
-        else f"{seconds / 60:.0f} min"
-        if seconds > 90
-        else f"{seconds:.0f} s"
-    )
+    if seconds > 90 * 60:
+        return f"{seconds / 3600:.1f} h"
+    if seconds > 90:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds:.0f} s"
 
 
 def _size(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size > 1e9 else f"{size / 1e6:.0f} MB"
 
 
-def _seconds(work: Callable[[], object]) -> float:
-    return median(repeat(work, number=1, repeat=TRIES))
-
-
 def estimate(model: Any, corpus: Corpus, shape: DenoiserShape) -> Estimate:
-    """Times a few passes over random tokens, and the denoiser's on a part of a batch."""
-    rng, tracer, workers = Random(0), corpus.traces.tracer, processes().num_processes
+    """Time a few of the backbone's passes over random tokens, and the denoiser's passes over a part of a batch."""
+    rng = Random(0)
+    tracer = corpus.traces.tracer
     backbone = tracer.backend.backbone
-    ids = [rng.randrange(backbone.config.vocab_size) for _ in range(max(BATCH, TRIED_PROMPT + TRIED_ANSWER))]
-    ids = [0 if model.reads_images and token == model.vision().placeholder else token for token in ids]
-    options = {"max_new_tokens": 2, "min_new_tokens": 2, "compile": corpus.compiled}
-    write = partial(answer_batch, model, [[token] for token in ids[:BATCH]], **options)
-    per_token = _seconds(write) / (2 * BATCH)
+    ids = _random_ids(model, max(BATCH, TRIED_PROMPT + TRIED_ANSWER), rng)
+    backbone_token_seconds = _time_backbone_token(model, ids[:BATCH], corpus.compiled)
 
     example = Example(ids, TRIED_PROMPT - 1)
+    # A trace is made in inference mode, and only a copy of it can take part in a backward pass.
     trace = {name: tensor.clone() for name, tensor in tracer.read(example).items()}
-    denoiser = random_denoiser(shape, backbone, [example], 0).to(backbone.device, torch.float32)
+    denoiser = random_denoiser(shape, backbone, [example], seed=0).to(backbone.device, torch.float32)
+    canvas_token_seconds = _time_canvas_token(denoiser, backbone, example, trace, rng)
+    # The processes share a step's passes, but each of them makes the optimiser's whole step.
+    optimiser_share = OPTIMISER_TOKENS * len(denoiser.gain) / corpus.recipe.batch_tokens
+    workers = processes().num_processes
+
+    prompt_tokens, answer_tokens = corpus.mean_lengths()
+    tokens = prompt_tokens + answer_tokens
+    key_and_value_bytes = 2 * trace["keys"][:, :, 0].nbytes
+    answer_token_bytes = sum(trace[name][0].nbytes for name in ("taps", "top_ids", "top_logprobs"))
+    return Estimate(
+        answer_tokens=answer_tokens,
+        answer_seconds=tokens * backbone_token_seconds / workers,
+        trace_bytes=tokens * key_and_value_bytes + answer_tokens * answer_token_bytes,
+        token_seconds=canvas_token_seconds * (LONGER_TEXTS / workers + optimiser_share),
+        checkpoint_bytes=CHECKPOINT_BYTES * sum(weight.numel() for weight in denoiser.parameters()),
+    )
+
+
+def _random_ids(model: Any, count: int, rng: Random) -> list[int]:
+    """Draw token ids, among which there is no placeholder for an image."""
+    placeholder = model.vision().placeholder if model.reads_images else None
+    ids = [rng.randrange(model.limits.vocab_size) for _ in range(count)]
+    return [0 if token == placeholder else token for token in ids]
+
+
+def _time_backbone_token(model: Any, ids: list[int], compiled: bool | None) -> float:
+    """Return the seconds for each token, when a batch of one-token prompts is answered."""
+    options = {"max_new_tokens": TRIED_NEW_TOKENS, "min_new_tokens": TRIED_NEW_TOKENS, "compile": compiled}
+    answer = partial(answer_batch, model, [[token] for token in ids], **options)
+    return _seconds(answer) / (TRIED_NEW_TOKENS * len(ids))
+
+
+def _time_canvas_token(denoiser: Denoiser, backbone: Backbone, example: Example, trace: Trace, rng: Random) -> float:
+    """Return the seconds for each canvas token of a forward and a backward pass."""
     objective = Objective(denoiser, backbone)
-    items = [(example, sample_canvases(example, shape.max_block_size, rng)) for _ in range(TRIED_EXAMPLES)]
+    items = [(example, sample_canvases(example, denoiser.shape.max_block_size, rng)) for _ in range(TRIED_EXAMPLES)]
 
     @quick_products()
-    def passes() -> None:
+    def forward_and_backward() -> None:
         batch = collate(items, lambda _: trace, denoiser)
         with half_products():
             loss, _ = objective(batch)
         loss.backward()
-        denoiser.gain.grad.sum().item()  # type: ignore[union-attr]  # waits for an accelerator
+        denoiser.gain.grad.sum().item()  # type: ignore[union-attr]  # Reading a value waits for an accelerator.
 
-    per_canvas_token = _seconds(passes) / (TRIED_EXAMPLES * TOKENS_PER_EXAMPLE)
-    optimiser = OPTIMISER * len(denoiser.gain) / corpus.recipe.batch_tokens  # every process repeats its step
+    return _seconds(forward_and_backward) / (TRIED_EXAMPLES * TOKENS_PER_EXAMPLE)
 
-    prompt, answer = corpus.lengths()
-    keys = 2 * trace["keys"][:, :, 0].nbytes
-    states = sum(trace[name][0].nbytes for name in ("taps", "top_ids", "top_logprobs"))
-    return Estimate(
-        answer_tokens=answer,
-        answer_seconds=(prompt + answer) * per_token / workers,
-        trace_bytes=(prompt + answer) * keys + answer * states,
-        token_seconds=per_canvas_token * (LONGER_TEXTS / workers + optimiser),
-        checkpoint_bytes=CHECKPOINT * sum(weight.numel() for weight in denoiser.parameters()),
-    )
+
+def _seconds(work: Callable[[], object]) -> float:
+    return median(repeat(work, number=1, repeat=TRIES))

@@ -1,4 +1,4 @@
-"""The unit of training text."""
+"""An example is the unit of training text."""
 
 import hashlib
 import json
@@ -11,10 +11,10 @@ from ..images import Scene, image_digests
 
 @dataclass(frozen=True)
 class Example:
-    """A prompt and one answer. `start` is the position of the prompt's last token."""
+    """A prompt, followed by one answer."""
 
     ids: list[int]
-    start: int
+    start: int  # the position of the prompt's last token
     scene: Scene | None = None  # the prompt, if it has images
 
     @classmethod
@@ -27,9 +27,11 @@ class Example:
 
     @cached_property
     def key(self) -> str:
+        """A digest of the example's content, which names the file of its trace."""
         images = image_digests(self.scene.files) if self.scene else []
         return hashlib.sha256(json.dumps([self.start, self.ids, *images]).encode()).hexdigest()[:24]
 
     @cached_property
     def text(self) -> str:
+        """The ids with one character for each, as the search for cues takes them."""
         return as_text(self.ids)

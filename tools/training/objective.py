@@ -1,7 +1,8 @@
-"""The denoiser's loss on a batch: cross-entropy to the backbone's sharpened distribution."""
+"""The denoiser's loss on a batch, which is the cross-entropy to the backbone's sharpened distribution."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -22,22 +23,25 @@ def quick_products() -> Iterator[None]:
 
     Allowing bf16 is torch's only switch for that. oneDNN keeps fp32 all the same, unless the CPU has AMX.
     """
-    cpu, products = torch.cpu.get_capabilities(), torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before = products.fp32_precision
-    if cpu.get("avx512_bf16") and not cpu.get("amx_tile"):
+    capabilities = torch.cpu.get_capabilities()
+    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    precision_before = products.fp32_precision
+    if capabilities.get("avx512_bf16") and not capabilities.get("amx_tile"):
         products.fp32_precision = "bf16"
     try:
         yield
     finally:
-        products.fp32_precision = before
+        products.fp32_precision = precision_before
 
 
 def half_products() -> torch.autocast:
-    """For a training step's forward pass: products in bf16, on a CPU that has instructions for them."""
+    """Return a context for a training step's forward pass, with products in bf16 if the CPU has such instructions."""
     return torch.autocast("cpu", torch.bfloat16, enabled=bool(torch.cpu.get_capabilities().get("avx512_bf16")))
 
 
 def differentiable(projection: Projection) -> Function:
+    """Build a projection from plain torch operations, through which gradients flow."""
+
     def project(x: Tensor) -> Tensor:
         x = F.linear(unit(x) if projection.norm else x, projection.weights[0])
         return swiglu(x) if projection.gated else x
@@ -45,53 +49,83 @@ def differentiable(projection: Projection) -> Function:
     return project
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
-    """q, k, v: [rows, heads, head_dim]. keys, values: [kv_heads, past, head_dim]. visible: [rows, past + rows].
-
-    Written out, because torch's fused attention also takes the gradient of the backbone's keys and values.
-    """
-    rows, (kv_heads, past, size) = len(q), keys.shape
-    q = (q * size**-0.5).transpose(0, 1).reshape(kv_heads, -1, size)  # the heads of a group, one under another
-    scores = torch.cat([q @ keys.mT, q @ k.permute(1, 2, 0)], dim=-1).unflatten(1, (-1, rows))
-    old, new = (scores + torch.where(visible, 0, -torch.inf)).softmax(dim=-1).flatten(1, 2).split((past, rows), dim=-1)
-    return (old @ values + new @ v.transpose(0, 1)).view(-1, rows, size).transpose(0, 1).flatten(1)
-
-
 class Objective(nn.Module):
-    """`denoiser` must be in fp32 on the backbone's device, so that the network computes with its very weights."""
+    """Computes the loss. `denoiser` must be in fp32 on the backbone's device, so that its weights are not copied."""
 
     def __init__(self, denoiser: Denoiser, backbone: Backbone) -> None:
         super().__init__()
-        self.denoiser, self.angles = denoiser, backbone.rotary.angles
+        self.denoiser = denoiser
+        self.angles = backbone.rotary.angles
         self.network = Network(denoiser, backbone, torch.float32, differentiable, unit)
 
-    def logits(self, batch: Batch) -> Tensor:
-        """[targets, classes]. All of an example's canvases share its keys, and each sees those up to its anchor."""
-        positions, shapes = batch.anchors + 1 + batch.slots, [layer[0] for layer in self.network.layers]
-
-        def attend(qkv: Tensor, shape: AttentionShape) -> Tensor:
-            layer, split = shapes.index(shape), shape.heads + shape.kv_heads
-            rotated = qkv[:, :split] @ rotation(*self.angles(positions, shape.kind), shape.head_dim)
-            tensors = (*rotated.split((shape.heads, shape.kv_heads), dim=1), qkv[:, split:])
-            per_example = (tensor.split(batch.counts) for tensor in (*tensors, positions, batch.anchors, batch.canvas))
-            mixed = []
-            for keys, values, q, k, v, at, anchors, canvas in zip(batch.keys, batch.values, *per_example, strict=True):
-                past = torch.arange(keys.shape[2], device=at.device)
-                visible = torch.cat([past <= anchors[:, None], canvas == canvas[:, None]], dim=1)
-                if shape.window is not None:
-                    visible &= torch.cat([past, at]) > at[:, None] - shape.window
-                mixed.append(_attention(q, k, v, keys[layer], values[layer], visible))
-            return torch.cat(mixed)
-
-        states = self.network.states(batch.taps, batch.ids, batch.canvas, batch.slots, attend)
-        return self.network.logits(states[batch.rows], batch.cues)
-
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The loss, and for each target whether the denoiser's first choice is the backbone's."""
-        network, logits = self.network, self.logits(batch)
-        classes = network.classes[batch.top_ids]
-        classes.masked_fill_((classes == network.other) & (batch.top_ids == batch.cues[:, 2:3]), network.rare_copy)
-        wanted = (batch.top_logprobs / TARGET_TEMPERATURE).softmax(dim=-1)
-        losses = -(logits.log_softmax(dim=-1).gather(1, classes) * wanted).sum(dim=-1)
+        """Return the loss, and for each target whether the denoiser's first choice is the backbone's."""
+        logits = self.logits(batch)
+        classes = self._classes(batch)
+        probabilities = (batch.top_logprobs / TARGET_TEMPERATURE).softmax(dim=-1)
+        losses = -(logits.log_softmax(dim=-1).gather(1, classes) * probabilities).sum(dim=-1)
+        # The last class stands for all other tokens, so it can't be drafted.
         hits = logits.detach()[:, :-1].max(dim=-1).indices == classes[:, 0]
         return (losses * batch.weights).sum() / batch.weights.sum(), hits
+
+    def logits(self, batch: Batch) -> Tensor:
+        """Return the denoiser's logits, of shape [targets, classes]."""
+        attend = partial(self._attend, batch)
+        states = self.network.states(batch.features, batch.ids, batch.canvas_numbers, batch.canvas_positions, attend)
+        return self.network.logits(states[batch.target_rows], batch.cues)
+
+    def _classes(self, batch: Batch) -> Tensor:
+        """Map the backbone's likeliest tokens to the denoiser's classes."""
+        classes = self.network.classes[batch.top_ids]
+        copied = batch.cues[:, 2:3]
+        is_rare_copy = (classes == self.network.other) & (batch.top_ids == copied)
+        return classes.masked_fill_(is_rare_copy, self.network.rare_copy)
+
+    def _attend(self, batch: Batch, qkv: Tensor, shape: AttentionShape) -> Tensor:
+        """Let each row attend to its own canvas, and to its example's keys up to the canvas's anchor."""
+        layer = self.denoiser.shape.layers.index(shape.layer)
+        positions = batch.anchors + 1 + batch.canvas_positions
+        queries_and_keys = qkv[:, : shape.heads + shape.kv_heads]
+        if shape.rotary:
+            queries_and_keys = queries_and_keys @ rotation(*self.angles(positions, shape.kind), shape.head_dim)
+        queries, keys = queries_and_keys.split((shape.heads, shape.kv_heads), dim=1)
+        values = qkv[:, shape.heads + shape.kv_heads :]
+
+        def by_example(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+            return zip(*(tensor.split(batch.row_counts) for tensor in tensors), strict=True)
+
+        places = by_example(positions, batch.anchors, batch.canvas_numbers)
+        outputs = []
+        for index, (q, k, v) in enumerate(by_example(queries, keys, values)):
+            past_keys = batch.keys[index][layer]
+            past_values = batch.values[index][layer]
+            visible = _visible(past_keys.shape[1], shape.window, *next(places))
+            outputs.append(_attention(q, k, v, past_keys, past_values, visible))
+        return torch.cat(outputs)
+
+
+def _visible(past: int, window: int | None, positions: Tensor, anchors: Tensor, canvas_numbers: Tensor) -> Tensor:
+    """Return which of the past keys and of the rows each row of one example sees, as [rows, past + rows]."""
+    past_positions = torch.arange(past, device=positions.device)
+    in_prefix = past_positions <= anchors[:, None]
+    in_canvas = canvas_numbers == canvas_numbers[:, None]
+    visible = torch.cat([in_prefix, in_canvas], dim=1)
+    if window is not None:
+        visible &= torch.cat([past_positions, positions]) > positions[:, None] - window
+    return visible
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, past_keys: Tensor, past_values: Tensor, visible: Tensor) -> Tensor:
+    """Compute grouped-query attention by hand, since torch's would also take the gradient of the backbone's keys.
+
+    q, k and v are [rows, heads, head_dim], and the past keys and values are [kv_heads, past, head_dim].
+    """
+    rows = len(q)
+    kv_heads, past, head_dim = past_keys.shape
+    # The heads that share their keys go one under another.
+    q = (q * head_dim**-0.5).transpose(0, 1).reshape(kv_heads, -1, head_dim)
+    scores = torch.cat([q @ past_keys.mT, q @ k.permute(1, 2, 0)], dim=-1).unflatten(1, (-1, rows))
+    weights = (scores + torch.where(visible, 0, -torch.inf)).softmax(dim=-1).flatten(1, 2)
+    past_weights, canvas_weights = weights.split((past, rows), dim=-1)
+    mixed = past_weights @ past_values + canvas_weights @ v.transpose(0, 1)
+    return mixed.view(-1, rows, head_dim).transpose(0, 1).flatten(1)

@@ -1,75 +1,57 @@
-"""A whole run: an estimate, answers and their traces, training, and a loadable repository."""
+"""A whole training run: an estimate, the answers and their traces, the training, and a repository that loads."""
 
 import hashlib
-import json
 import time
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import broadcast_object_list
 
-from ...auto import read_code
 from ...configuration_diffusion_lfm import DiffusionLFMConfig
-from ...engine.decode.options import DEFAULT_NEW_TOKENS
 from ...engine.files import write_bytes
-from ...engine.hub.checkpoint import WEIGHTS_NAME, Weights, read_weights
-from ...engine.hub.eight_bits import rounded
+from ...engine.hub.checkpoint import WEIGHTS_NAME
 from ...engine.hub.loading import Source
-from ...engine.hub.repository import is_saved, save_repository
 from ...engine.model.backbone import Backbone
-from ...engine.model.denoiser import Denoiser
+from ...engine.model.denoiser import Denoiser, DenoiserShape
 from ...engine.model.vision import is_vision_model
 from ...engine.runtime import Runtime
 from ...modeling_diffusion_lfm import DiffusionLFMForCausalLM
+from ..cells import RowSplitter, split_rows
+from ..console import processes, tell, warn
 from ..images import image_digests
-from ..records import read_records
-from ..workspace import check_owner, claim, digest, processes, revision, tell, warn
+from ..migrations import PromptFiles, open_training_run, training_records
+from ..private import is_public, make_private_folder
+from ..records import Record, read_records
+from ..workspace import WEIGHTS, Run, claim, digest, stored_run
 from .budget import Budget
 from .corpus import Corpus
 from .estimate import EPOCHS, Estimate, estimate
+from .example import Example
+from .output import Output, finished_recipe, recipe_of
 from .recipe import Recipe
-from .start import Saved, find_donor, find_earlier, plan_shape, random_denoiser
-from .traces import Tracer, Traces
+from .start import Saved, default_donor, find_donor, find_earlier, plan_shape, random_denoiser
+from .traces import Tracer, Traces, traces_name
 from .trainer import Trainer
 from .transfer import transfer
 
 WORK = "work"
+CHECKPOINT = "checkpoint.safetensors"
+MOST_EPOCHS = 2 * EPOCHS
+"""Under a time budget, training ends early once each answer token has been trained on so many times."""
 
 
 @dataclass(frozen=True)
-class Output:
-    """The repository, which is written at every checkpoint. `record` is the recipe, for its metadata and its card."""
+class HeadStart:
+    """The saved adapter that a run starts from. At most one of the two is set."""
 
-    folder: Path
-    config: DiffusionLFMConfig
-    fingerprint: str
-    record: dict[str, Any]
+    earlier: Saved | None = None  # for this backbone
+    donor: Saved | None = None  # for another backbone
 
-    def save(self, denoiser: Denoiser, **state: Any) -> dict[str, Any]:
-        tensors = {name: one.cpu() for name, one in denoiser.state_dict().items()}
-        for name, _ in denoiser.named_parameters():
-            tensors[name] = rounded(tensors[name]) if name.endswith(".weight") else tensors[name].bfloat16()
-        record, generation = self.record | state, {"max_new_tokens": DEFAULT_NEW_TOKENS}
-        weights = Weights(tensors, {"base_fingerprint": self.fingerprint, "recipe": json.dumps(record)})
-        save_repository(self.folder, read_code(), self.config, generation, weights, card=record["finished"])
-        return record
-
-
-def _recipe_of(weights: Weights) -> dict[str, Any]:
-    return json.loads(weights.metadata.get("recipe", "{}"))
-
-
-def _announce(cost: Estimate, corpus: Corpus, budget: Budget | None) -> None:
-    recipe = corpus.recipe
-    examples, tokens = len(corpus), float(recipe.steps * recipe.batch_tokens)
-    if budget:
-        examples = budget.examples(cost, examples)
-        left = max(budget.seconds - examples * cost.answer_seconds, 0)
-        tokens = min(left / cost.token_seconds, 2 * EPOCHS * examples * cost.answer_tokens)
-    tell(cost.text(examples, tokens))
-    cost.check_disk(examples, corpus.folder, corpus.traces.folder)
+    def by_option(self) -> dict[str, Saved | None]:
+        return {"init_from": self.earlier, "transfer_from": self.donor}
 
 
 @torch.inference_mode(False)
@@ -87,73 +69,171 @@ def train(
     **load_options: Any,
 ) -> dict[str, Any]:
     """Train an adapter into `output`, or resume the run that is there. Returns the recipe as it is recorded."""
-    work, started = output / WORK, time.monotonic()
-    older = check_owner(output, work, asdict(recipe)) and revision(work) < 2
-    if older and (recipe.minutes or recipe.hidden_size or transfer_from):
-        raise ValueError(
-            f"{output} holds a run without those options. Resume it as it was, or choose another --output."
-        )
-    read = [(record, file.parent) for file in files for record in read_records(file)]
-    seeing = is_vision_model(source.whole_config())
-    records = [record.with_images(folder) if seeing else record for record, folder in read]
+    started = time.monotonic()
+    work = output / WORK
+    marker = stored_run(output, work)
+    prompts = _read_prompts(files, source)
+    run = open_training_run(marker, work, prompts) if marker else Run.new()
+    settings = asdict(recipe) | {"prompts": prompts.digest(prompts.records)}
+    run.check_same(settings, output)
+
     fingerprint = source.fingerprint()
-    earlier = find_earlier(init_from, fingerprint) if init_from else None
-    donor = None if earlier or older else find_donor(transfer_from, source, recipe)
-    if not donor and recipe.transfer_rate != Recipe.transfer_rate:
+    head_start = _find_head_start(source, fingerprint, recipe, run, init_from, transfer_from)
+    model, shape = _load_backbone(source, recipe, head_start, load_options)
+    quantize = load_options.get("quantize")
+    settings[WEIGHTS] = f"{fingerprint} in {quantize}" if quantize else fingerprint
+    for option, saved in head_start.by_option().items():
+        settings[option] = digest(saved.weights.metadata) if saved else None
+    if _has_private_inputs(files, source):
+        make_private_folder(output)  # An adapter can repeat the text that it learnt from.
+    claim(output, work, run, settings)
+    write_bytes(work / ".gitignore", b"*\n", private=True)
+    finished = finished_recipe(output)
+    if finished is not None:
+        warn(f"{output} is finished, and was left as it is. Delete its {WEIGHTS_NAME} to have it written again.")
+        return finished
+
+    tracer = Tracer(model.engine(compile=compiled), shape.layers)
+    backbone = tracer.backend.backbone
+    traces = Traces((trace_dir or work / "traces") / traces_name(settings[WEIGHTS], shape, backbone.config), tracer)
+    corpus = Corpus(model, recipe, training_records(run, prompts.records), work, traces, compiled, run)
+    budget = Budget(recipe.minutes, work / "budget.json", started) if recipe.minutes else None
+    examples = _collect_examples(corpus, shape, budget)
+
+    answer_tokens = sum(len(example.answer) for example in examples)
+    steps = max(MOST_EPOCHS * answer_tokens // recipe.batch_tokens, 1) if budget else recipe.steps
+    denoiser = _first_denoiser(corpus, shape, examples, head_start).to(backbone.device, torch.float32)
+    trainer = Trainer(denoiser, backbone, examples, traces, recipe, steps, budget, transferred=bool(head_start.donor))
+    recorded = _recorded_recipe(recipe, shape, quantize, files, examples, head_start)
+    return _train_and_save(trainer, Output(output, model.config, fingerprint, recorded), save_seconds)
+
+
+def _read_prompts(files: list[Path], source: Source) -> PromptFiles:
+    read = partial(_read_files, files, source)
+    return PromptFiles(read(split_rows), read, _records_digest)
+
+
+def _read_files(files: list[Path], source: Source, split: RowSplitter) -> list[Record]:
+    records = []
+    for file in files:
+        in_file = read_records(file, split_rows=split)
+        if is_vision_model(source.whole_config()):
+            in_file = [record.with_images(file.parent) for record in in_file]
+        records += in_file
+    return records
+
+
+def _records_digest(records: list[Record]) -> str:
+    return digest([(record.messages, record.finished, *image_digests(record.images)) for record in records])
+
+
+def _has_private_inputs(files: list[Path], source: Source) -> bool:
+    """Whether some users of the machine can't read a file of prompts, or the weights of a backbone in a folder."""
+    backbone = Path(source.name)
+    weights = [backbone] if backbone.is_file() else backbone.glob("*.safetensors")
+    return not all(map(is_public, [*files, *weights]))
+
+
+def _find_head_start(
+    source: Source, fingerprint: str, recipe: Recipe, run: Run, init_from: str | None, transfer_from: str | None
+) -> HeadStart:
+    began_without_donor = bool(run.settings) and not run.settings.get("transfer_from")
+    if init_from:
+        head_start = HeadStart(earlier=find_earlier(init_from, fingerprint))
+    elif transfer_from:
+        head_start = HeadStart(donor=find_donor(transfer_from, source))
+    elif began_without_donor:
+        head_start = HeadStart()
+    else:
+        head_start = HeadStart(donor=default_donor(source, recipe))
+    if not head_start.donor and recipe.transfer_rate != Recipe.transfer_rate:
         warn("--transfer-rate has no effect, since this run is no transfer. To slow all weights, use --learning-rate.")
+    return head_start
+
+
+def _load_backbone(
+    source: Source, recipe: Recipe, head_start: HeadStart, load_options: dict[str, Any]
+) -> tuple[DiffusionLFMForCausalLM, DenoiserShape]:
+    """Return the denoiser's shape, and a frozen model with the adapter's config, whose passes give what it reads."""
     config = DiffusionLFMConfig(source.name, source.commit(), block_size=recipe.block_size, prefix_window=None)
     config.steps = max(1, recipe.block_size * 3 // 4)
     model = DiffusionLFMForCausalLM(config, source.model(**load_options), source=source).requires_grad_(False)
-    denoiser = earlier.denoiser(source.config()) if earlier else None
-    shape = denoiser.shape if denoiser else plan_shape(Backbone(model.backbone), recipe, donor)
-    model.runtime, config.denoiser = Runtime(shape.taps, source.name), shape.facts()
-    held = fingerprint + (f" in {load_options['quantize']}" if load_options.get("quantize") else "")
-    starts: dict[str, Saved | None] = {"init_from": earlier, "transfer_from": donor}
-    inputs = {
-        "backbone's weights": held,
-        "prompts": digest([(one.messages, one.finished, *image_digests(one.images)) for one in records]),
-        **{name: start and digest(start.weights.metadata) for name, start in starts.items()},
-    }
-    claim(output, work, asdict(recipe) | inputs)
-    write_bytes(work / ".gitignore", b"*\n")
-    if is_saved(output) and (record := _recipe_of(read_weights(output / WEIGHTS_NAME))).get("finished", True):
-        warn(f"{output} is finished, and was left as it is. Delete its {WEIGHTS_NAME} to have it written again.")
-        return record
+    if head_start.earlier:
+        shape = head_start.earlier.denoiser(source.config()).shape
+    else:
+        shape = plan_shape(Backbone(model.backbone), recipe, head_start.donor)
+    model.runtime = Runtime(shape.taps, source.name)
+    model.config.denoiser = shape.facts()
+    return model, shape
 
-    tracer = Tracer(model.engine(compile=compiled), shape.layers)
-    traces = Traces((trace_dir or work / "traces") / digest([held, shape.taps, shape.layers]), tracer)
-    corpus, backbone = Corpus(model, recipe, records, work, traces, compiled), tracer.backend.backbone
-    budget = Budget(recipe.minutes, work / "budget.json", started) if recipe.minutes else None
-    (cost,) = broadcast_object_list([estimate(model, corpus, shape)])  # each one's clock would give it other rounds
+
+def _collect_examples(corpus: Corpus, shape: DenoiserShape, budget: Budget | None) -> list[Example]:
+    # All processes take the main one's estimate, or each would plan other rounds.
+    (cost,) = broadcast_object_list([estimate(corpus.model, corpus, shape)])
     _announce(cost, corpus, budget)
-    examples = corpus.build(budget.rounds(cost, len(corpus)) if budget else [len(corpus)])
+    return corpus.build(budget.rounds(cost, len(corpus)) if budget else [len(corpus)])
 
-    checkpoint, tokens = work / "checkpoint.safetensors", sum(len(example.answer) for example in examples)
-    denoiser = denoiser or random_denoiser(shape, backbone, examples, recipe.seed)
-    if donor and not checkpoint.exists():
-        giver = DiffusionLFMForCausalLM.from_pretrained(donor.repository, device_map=backbone.device, quantize=None)
-        transfer(giver, denoiser, examples, traces, compiled)
-        del giver
-    steps = max(2 * EPOCHS * tokens // recipe.batch_tokens, 1) if budget else recipe.steps
-    denoiser.to(backbone.device, torch.float32)
-    trainer = Trainer(denoiser, backbone, examples, traces, recipe, steps, budget, transferred=bool(donor))
-    record = asdict(recipe) | {
+
+def _announce(cost: Estimate, corpus: Corpus, budget: Budget | None) -> None:
+    """Tell the user what the run will take, and refuse it if the disk is too small."""
+    if budget:
+        examples = budget.examples(cost, len(corpus))
+        training_seconds = max(budget.seconds - examples * cost.answer_seconds, 0)
+        canvas_tokens = min(training_seconds / cost.token_seconds, MOST_EPOCHS * examples * cost.answer_tokens)
+    else:
+        examples = len(corpus)
+        canvas_tokens = corpus.recipe.steps * corpus.recipe.batch_tokens
+    tell(cost.text(examples, canvas_tokens))
+    cost.check_disk(examples, corpus.folder, corpus.traces.folder)
+
+
+def _first_denoiser(corpus: Corpus, shape: DenoiserShape, examples: list[Example], head_start: HeadStart) -> Denoiser:
+    """Return the denoiser before its first step. A checkpoint, if there is one, later replaces its weights."""
+    backbone = corpus.traces.tracer.backend.backbone
+    if head_start.earlier:
+        return head_start.earlier.denoiser(backbone.config)
+    denoiser = random_denoiser(shape, backbone, examples, corpus.recipe.seed)
+    if head_start.donor and not (corpus.folder / CHECKPOINT).exists():
+        repository = head_start.donor.repository
+        donor = DiffusionLFMForCausalLM.from_pretrained(repository, device_map=backbone.device, quantize=None)
+        transfer(donor, denoiser, examples, corpus.traces, corpus.compiled)
+    return denoiser
+
+
+def _recorded_recipe(
+    recipe: Recipe,
+    shape: DenoiserShape,
+    quantize: str | None,
+    files: list[Path],
+    examples: list[Example],
+    head_start: HeadStart,
+) -> dict[str, Any]:
+    """Describe the run for the adapter's metadata. The shape is the real one, which a head start may have decided."""
+    recorded = asdict(recipe) | {
         "depth": len(shape.layers),
         "width": shape.width,
         "hidden_size": shape.hidden_size,
         "draft_vocabulary": shape.vocabulary_size,
         "max_block_size": shape.max_block_size,
         "unshifted": not shape.shift_logits,
-        "quantize": load_options.get("quantize"),
+        "quantize": quantize,
         "files": [{"name": file.name, "sha256": hashlib.sha256(file.read_bytes()).hexdigest()} for file in files],
         "answers": len(examples),
-        "answer_tokens": tokens,
+        "answer_tokens": sum(len(example.answer) for example in examples),
         "processes": processes().num_processes,
-        **{name: start and _recipe_of(start.weights) for name, start in starts.items()},
     }
-    repository = Output(output, config, fingerprint, record)
-    trainer.run(checkpoint, save_seconds, lambda: repository.save(denoiser, steps=trainer.step, finished=False))
+    for option, saved in head_start.by_option().items():
+        recorded[option] = recipe_of(saved.weights) if saved else None
+    return recorded
+
+
+def _train_and_save(trainer: Trainer, output: Output, save_seconds: float) -> dict[str, Any]:
+    def publish() -> None:
+        output.save(trainer.denoiser, steps=trainer.step, finished=False)
+
+    trainer.run(output.folder / WORK / CHECKPOINT, save_seconds, publish)
+    recipe = output.recipe
     if processes().is_main_process:
-        record = repository.save(denoiser, steps=trainer.step, finished=True, held_out=trainer.report())
+        recipe = output.save(trainer.denoiser, steps=trainer.step, finished=True, held_out=trainer.report())
     processes().wait_for_everyone()
-    return record
+    return recipe

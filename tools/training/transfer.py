@@ -1,4 +1,4 @@
-"""Carrying an adapter over to another backbone with the same tokenizer.
+"""Carrying a donor's adapter over to another backbone with the same tokenizer.
 
 Most of what a denoiser knows is about text, and is copied. The matrices that touch the backbone are fitted by least
 squares to give what the donor's gave. Attention starts afresh, since two backbones' keys have nothing in common.
@@ -13,70 +13,85 @@ from torch import Tensor
 from ...engine.model.backbone import Backbone
 from ...engine.model.batch import MASK
 from ...engine.model.denoiser import Denoiser, Network
-from ..workspace import progress
+from ..console import progress
 from .example import Example
 from .objective import differentiable
 from .start import token_counts
 from .traces import Tracer, Traces, unit
 
-ATTENTION = ("qkv.weight", "out.weight")
-OWN = ("mask_embedding", "context.weight", "bridge.weight", "lift.weight", *ATTENTION)
-SAMPLES = 4  # answer tokens for each input of the context's matrix
+ATTENTION_WEIGHTS = ("qkv.weight", "out.weight")
+_NOT_COPIED = ("mask_embedding", "context.weight", "bridge.weight", "lift.weight", *ATTENTION_WEIGHTS)
+TOKENS_PER_INPUT = 4  # The context matrix is fitted on so many answer tokens for each of its inputs.
 RIDGE = 0.1
-ROWS = 4096  # embeddings at a time
+UNSEEN_COUNT = 0.05  # A token that no answer has still counts for this much.
+EMBEDDING_ROWS = 4096  # So many embeddings are in memory at a time.
 
-Pairs = Iterable[tuple[Tensor, Tensor]]
+Samples = Iterable[tuple[Tensor, Tensor]]
+"""Batches of inputs [n, in], each with the outputs [n, out] that a matrix should give for them."""
 
 
-def _fit(pairs: Pairs) -> Tensor:
-    """The matrix [out, in] that best takes each pair's rows [n, in] to its rows [n, out]. Few rows shrink it more."""
+@torch.no_grad()
+def transfer(donor: Any, denoiser: Denoiser, examples: list[Example], traces: Traces, compiled: bool | None) -> None:
+    """Fill in `denoiser`, which is random, has the donor's shape, and has a bridge. `donor` is a whole model."""
+    assert denoiser.bridge and denoiser.lift
+    backbone = traces.tracer.backend.backbone
+    donor_tracer = Tracer(donor.engine(compile=compiled), donor.denoiser.shape.layers)
+    donor_network = Network(donor.denoiser, donor_tracer.backend.backbone, torch.float32, differentiable, unit)
+
+    copied = {name: weight for name, weight in donor.denoiser.state_dict().items() if not name.endswith(_NOT_COPIED)}
+    denoiser.load_state_dict(copied, strict=False)
+    denoiser.bridge.weight.copy_(_fit(_embedding_samples(denoiser, backbone, donor_network, examples)))
+    denoiser.lift.weight.copy_(_fit(_head_samples(denoiser, backbone, donor_network)).T)
+    token_count = TOKENS_PER_INPUT * denoiser.context.weight.shape[1]
+    denoiser.context.weight.copy_(_fit(_context_samples(examples, traces, donor_network, donor_tracer, token_count)))
+
+
+def _fit(samples: Samples) -> Tensor:
+    """Return the matrix [out, in] of a ridge regression. The fewer the samples, the more it is shrunk."""
     gram: Any = 0
     cross: Any = 0
     count = 0
-    for x, y in pairs:
-        x, y = x.cpu().float(), y.cpu().float()
-        gram, cross, count = gram + x.T @ x, cross + x.T @ y, count + len(x)
+    for inputs, outputs in samples:
+        inputs = inputs.cpu().float()
+        gram = gram + inputs.T @ inputs
+        cross = cross + inputs.T @ outputs.cpu().float()
+        count += len(inputs)
     gram = gram.double()
     gram.diagonal().mul_(1 + RIDGE * len(gram) / count).add_(1e-9)
     return torch.linalg.solve(gram, cross.double()).T.float()
 
 
-def _words(new: Denoiser, backbone: Backbone, old: Network, examples: list[Example]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Both sides' embeddings. Common tokens count for more, and the mask for most."""
+def _embedding_samples(denoiser: Denoiser, backbone: Backbone, donor: Network, examples: list[Example]) -> Samples:
+    """Pair our backbone's embeddings with the donor's. Common tokens count for more, and the mask for most."""
     counts = token_counts(examples, backbone.config.vocab_size)
-    weights = (torch.cat([counts.sum()[None], counts]) + 0.05)[:, None] ** 0.25
-    ids, mask = torch.arange(MASK, len(counts)), new.mask_embedding.to(backbone.device)
-    for some, weight in zip(ids.split(ROWS), weights.split(ROWS), strict=True):
-        ours, theirs = unit(backbone.embed(some.to(backbone.device), mask)), old.words(some.to(old.backbone.device))
-        yield ours.cpu() * weight, theirs.cpu() * weight
+    all_ids = torch.arange(MASK, len(counts))  # MASK is -1, so it comes just before the vocabulary.
+    all_weights = (torch.cat([counts.sum()[None], counts]) + UNSEEN_COUNT)[:, None] ** 0.25
+    mask_embedding = denoiser.mask_embedding.to(backbone.device)
+    for ids, weights in zip(all_ids.split(EMBEDDING_ROWS), all_weights.split(EMBEDDING_ROWS), strict=True):
+        embeddings = unit(backbone.embed(ids.to(backbone.device), mask_embedding))
+        donor_embeddings = donor.words(ids.to(donor.backbone.device))
+        yield embeddings.cpu() * weights, donor_embeddings.cpu() * weights
 
 
-def _contexts(
-    examples: list[Example], traces: Traces, old: Network, tracer: Tracer, tokens: int
+def _head_samples(denoiser: Denoiser, backbone: Backbone, donor: Network) -> Samples:
+    """Pair the rows of our backbone's head with the rows from which the donor reads the same tokens' logits."""
+    rows = backbone.head_rows(denoiser.vocabulary)
+    identity = torch.eye(len(donor.gain)).to(donor.gain)
+    donor_rows = donor.readout(donor.lift(identity)).T
+    return [(rows - rows.mean(dim=0), donor_rows - donor_rows.mean(dim=0))]
+
+
+def _context_samples(
+    examples: list[Example], traces: Traces, donor: Network, donor_tracer: Tracer, token_count: int
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Our backbone's states, and what the donor makes of its own backbone's on the same text."""
-    with progress(total=tokens, desc="Carrying the adapter over", unit="token") as bar:
-        for example in sorted(examples, key=lambda one: one.key):
-            if tokens > 0:
-                theirs = tracer.read(Example(example.ids, example.start))["taps"].flatten(1)
-                ours = traces.load(example)["taps"].flatten(1)[: len(theirs)]
-                yield ours, old.context(theirs.to(old.gain))
-                bar.update(min(len(ours), tokens))
-                tokens -= len(ours)
-
-
-@torch.no_grad()
-def transfer(donor: Any, new: Denoiser, examples: list[Example], traces: Traces, compiled: bool | None) -> None:
-    """`donor` is a whole model, and `new` a random denoiser of its shape, with a bridge."""
-    assert new.bridge and new.lift
-    backbone, tracer = (
-        traces.tracer.backend.backbone,
-        Tracer(donor.engine(compile=compiled), donor.denoiser.shape.layers),
-    )
-    old = Network(donor.denoiser, tracer.backend.backbone, torch.float32, differentiable, unit)
-    shared = {name: weight for name, weight in donor.denoiser.state_dict().items() if not name.endswith(OWN)}
-    new.load_state_dict(shared, strict=False)
-    new.bridge.weight.copy_(_fit(_words(new, backbone, old, examples)))
-    ours, theirs = backbone.head_rows(new.vocabulary), old.readout(old.lift(torch.eye(len(old.gain)).to(old.gain))).T
-    new.lift.weight.copy_(_fit([(ours - ours.mean(dim=0), theirs - theirs.mean(dim=0))]).T)
-    new.context.weight.copy_(_fit(_contexts(examples, traces, old, tracer, SAMPLES * new.context.weight.shape[1])))
+    """Pair our backbone's states with what the donor makes of its own backbone's states on the same text."""
+    remaining = token_count
+    with progress(total=token_count, desc="Carrying the adapter over", unit="token") as bar:
+        for example in sorted(examples, key=lambda example: example.key):
+            if remaining <= 0:
+                return
+            donor_states = donor_tracer.read(Example(example.ids, example.start))["taps"].flatten(1)
+            states = traces.load(example)["taps"].flatten(1)[: len(donor_states)]
+            yield states, donor.context(donor_states.to(donor.gain))
+            bar.update(min(len(states), remaining))
+            remaining -= len(states)
