@@ -66,7 +66,7 @@ def _add_tab(station: Station, name: str, example: str, example_schema: str | No
     async def compare(
         request: gr.Request, prompt: str, method: str, length: int, *optional_values: Any
     ) -> AsyncIterator[Any]:
-        values = dict(zip(fields, (prompt, method, length, *optional_values), strict=True))
+        values: dict[str, Any] = dict(zip(fields, (prompt, method, length, *optional_values), strict=True))
         comparison = Comparison(prompt, method, int(length), values.get("schema"), values.get("image"))
         async with aclosing(station.watch(Seat(request.session_hash, name), comparison)) as pages:
             async for page in pages:
