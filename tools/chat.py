@@ -1,12 +1,10 @@
 """What the tools share to ask a model: conversations, their ids, and answers in batches."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from ..engine.prompts import conversation
 from ..engine.prompts.chat_template import BrokenTemplateError
 from ..engine.prompts.control_tokens import trusted
-from ..engine.prompts.conversation import answer_ids, message_ends, text_ids
+from ..engine.prompts.conversation import answer_ids, message_ends, prompt_ids, text_ids
 from ..engine.prompts.text import MAX_CHARACTERS, check_length, check_text
 
 __all__ = [
@@ -34,16 +32,6 @@ NO_THINK_IGNORED = (
     "--no-think changes nothing: this chat template has no enable_thinking, and leaves no <think> open. "
     "If the model thinks all the same, use its Instruct version."
 )
-
-
-def prompt_ids(
-    tokenizer: Any,
-    messages: Messages,
-    no_think: bool = False,
-    switch: bool = True,
-    variables: Mapping[str, Any] | None = None,
-) -> list[int]:
-    return conversation.prompt_ids(tokenizer, messages, no_think and switch, variables=variables)
 
 
 def user(text: str) -> Messages:

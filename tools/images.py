@@ -28,10 +28,6 @@ class Scene:
     prompt: list[int]  # with one placeholder for each file
     files: Sequence[Path]
 
-    @property
-    def has_stray_placeholder(self) -> bool:
-        return self.model.reads_images and self.prompt.count(self.model.vision().placeholder) > len(self.files)
-
     def inputs(self) -> tuple[list[int], dict[str, Tensor]]:
         """Read the files, and return the prompt with all its image tokens, and generate()'s pixel inputs."""
         return with_images(self.model, self.prompt, [read_image(file) for file in self.files])
