@@ -14,9 +14,7 @@ from ..model.denoiser import Denoiser, DenoiserShape
 from ..model.precision import holds_exactly
 from .eight_bits import from_bytes, to_bytes
 from .formats import BYTES_VERSION, FORMAT_VERSION, check_format
-from .repository_files import find_file as find_file
 from .repository_files import open_tensors
-from .repository_files import weight_files as weight_files
 
 WEIGHTS_NAME = "diffusion.safetensors"
 

@@ -21,7 +21,6 @@ from .gguf_file import GGUFError, Header, check_whole, is_gguf, read_header
 from .gguf_tokenizer import read_tokenizer
 from .gguf_weights import read_model
 from .load_options import SHARED_HUB_OPTIONS, allows_cpu_only, refuse_unused, take_dtype
-from .load_options import take_hub_options as take_hub_options
 from .quantizer import check_quantizable
 from .repository_files import UnusableFileError, find_file, weight_files
 from .tokenizer import load_processor, load_tokenizer

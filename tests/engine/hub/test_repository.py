@@ -1,6 +1,7 @@
 """Saving, loading again, and telling one backbone from another."""
 
 import json
+import shutil
 import warnings
 
 import pytest
@@ -84,6 +85,20 @@ def test_format_version_1_always_loads():
     model = load(folder / "repository", dtype=torch.float32)
     assert model.denoiser is not None and new_tokens(model) == backbone_tokens(model)
     assert new_tokens(model, steps=2) == json.loads((folder / "steps.json").read_text())
+
+
+def test_saving_over_format_2_loses_nothing(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/format-2", tmp_path / "copy") / "repository"
+    (folder / "engine").mkdir()
+    users_files = [folder / name for name in ("README.md", "notes.py", "engine/scratch.py")]
+    for file in users_files:
+        file.write_text("mine")
+    stored = load(folder)
+    stored.save_pretrained(folder)
+    again = load(folder)
+    assert again.denoiser is not None and again.metadata == stored.metadata
+    assert all(map(torch.equal, again.state_dict().values(), stored.state_dict().values()))
+    assert [file.read_text() for file in users_files] == ["mine"] * 3
 
 
 @pytest.mark.outside
