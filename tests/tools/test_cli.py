@@ -10,7 +10,7 @@ from diffusion_lfm.tools.benchmarks.sizes import pass_bytes
 from diffusion_lfm.tools.chat import MAX_CHARACTERS, prompt_ids, user
 from diffusion_lfm.tools.cli import batch
 from diffusion_lfm.tools.cli.main import main
-from helpers import CONFORMANCE, new_tokens, tiny_backbone, tiny_tokenizer
+from helpers import CONFORMANCE, new_tokens, python, tiny_backbone, tiny_tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -36,6 +36,10 @@ def test_a_sampling_flag_reaches_generate(cli, lfm, tok, name):
     assert plain != penalised
     out = cli("generate", "Hi", "--max-new-tokens", 64, f"--{name.replace('_', '-')}", 2).out
     assert out == tok.decode(penalised, skip_special_tokens=True) + "\n"
+
+
+def test_help_does_not_wait_for_torch():
+    python("-c", "import sys, diffusion_lfm.tools.cli.main; assert 'torch' not in sys.modules")
 
 
 def test_show_steps_draws_on_stderr(cli):

@@ -10,9 +10,9 @@ from transformers import TextStreamer
 
 from ...engine.structure.schemas import Schema, compile_schema, read_schema
 from ..chat import NO_THINK_IGNORED, Messages, answer_batch, honours_no_think, prompt_ids
+from ..console import warn
 from ..images import check_sight, showing, with_images
 from ..text import read_text
-from ..workspace import warn
 from .arguments import SAMPLING_FLAGS
 from .canvas import CanvasPrinter
 from .loading import load_model

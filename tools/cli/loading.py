@@ -5,7 +5,7 @@ from typing import Any
 
 from ...engine.hub.gguf_file import is_gguf
 from ...modeling_diffusion_lfm import DiffusionLFMForCausalLM
-from ..workspace import processes
+from ..console import processes
 
 
 def load_model(args: Namespace) -> Any:

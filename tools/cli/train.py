@@ -4,9 +4,9 @@ from argparse import Namespace
 from dataclasses import fields
 
 from ...engine.hub.loading import Source
+from ..console import processes
 from ..training.recipe import Recipe
 from ..training.run import train
-from ..workspace import processes
 from .loading import placement_options
 
 
