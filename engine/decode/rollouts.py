@@ -108,8 +108,9 @@ def _round_integers(value: Any, schema: dict[str, Any]) -> Any:
     for fault in faults:
         faults += fault.context  # the faults in the branches of an anyOf
         if fault.validator == "type" and "integer" in fault.validator_value and _is_number(fault.instance):
-            *steps, last_step = [0, *fault.absolute_path]
-            reduce(operator.getitem, steps, holder)[last_step] = round(fault.instance)
+            path = [0, *fault.absolute_path]
+            container = reduce(operator.getitem, path[:-1], holder)
+            container[path[-1]] = round(fault.instance)
     return holder[0]
 
 
