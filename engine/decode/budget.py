@@ -10,15 +10,12 @@ from collections.abc import Collection
 from ..model.cache import INTERVAL, SLOTS_AHEAD_UNDER_LIMIT, KVPool, SequenceCache
 from ..model.memory import trim_heap
 from .footprint import Footprint
-from .options import Options
+from .options import LONGEST_DRAFT, Options
 from .prefixes import MAX_EXTRA_CHECKPOINTS, PrefixCache
 from .sequence import SCRATCH_SLOTS, Sequence
 
 STATE_SHARE = 1 / 8
 """The part of the budget that is set aside for the sequences' own state."""
-
-TYPICAL_ROUND_ROWS = 32
-"""The rows of noise and recorded logits in one request's round. A small budget sets up to half aside to hold them."""
 
 IDLE_SPARE_SHARE = 1 / 4
 """An idle pool keeps this share of its used slots free as well, so that a follow-up turn seldom has to grow it."""
@@ -32,7 +29,8 @@ class MemoryBudget:
         self.footprint = footprint
         self.pool = pool
         self.prefixes = prefixes
-        one_request = self._state_bytes(MAX_EXTRA_CHECKPOINTS) + TYPICAL_ROUND_ROWS * footprint.logits
+        # A small budget sets aside up to half, so that it can still hold the state of one sampled request.
+        one_request = self._state_bytes(MAX_EXTRA_CHECKPOINTS) + (LONGEST_DRAFT + 1) * footprint.logits
         self.state_bytes = max(int(total * STATE_SHARE), min(one_request, total // 2))
         # A slot also pays for its part of the regular conv checkpoints, and for the one layer that is held twice while
         # the pool grows or shrinks.
@@ -102,7 +100,7 @@ class MemoryBudget:
     def _round_bytes(self, options: Options) -> int:
         """The noise and the records of one round, which settles at most a block and one more token."""
         noise = self.footprint.logits if any(options.temperature) else 0
-        return (options.block_size + 1) * (noise + self._record_bytes(options))
+        return (options.budgeted_block_size + 1) * (noise + self._record_bytes(options))
 
     def _record_bytes(self, options: Options) -> int:
         if not options.records:

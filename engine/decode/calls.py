@@ -75,7 +75,7 @@ class Call:
         else:
             seed = self.seed
             stream = prompt_index * copies + copy_index
-        return Sampler(temperature, params=self.options.sampling, seed=seed, stream=stream)
+        return Sampler(temperature, self.options.sampling, seed, stream)
 
     def open(self, prompts: Prompts, guide: Guide | None, temperatures: tuple[float, ...]) -> list[Sequence]:
         """A sequence for each prompt."""

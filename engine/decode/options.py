@@ -23,6 +23,9 @@ CONFIDENCES = ("probability", "margin", "entropy")
 DEFAULT_NEW_TOKENS = 256
 MAX_CANDIDATES = 256
 
+LONGEST_DRAFT = 31
+"""Under a memory budget no draft is deeper, since each position may hold a row of noise and a row of logits."""
+
 
 @dataclass(frozen=True)
 class ModelLimits:
@@ -86,7 +89,7 @@ class Options:
         from .sampling import Sampler  # it needs torch, and the command line imports this module for its help
 
         (temperature,) = self.temperature
-        return Sampler(temperature, params=self.sampling, seed=seed, stream=stream)
+        return Sampler(temperature, self.sampling, seed, stream)
 
     def for_prompt(self, index: int) -> "Options":
         """The options of prompt number `index`, which `prefix_allowed_tokens_fn` is told."""
@@ -101,20 +104,13 @@ class Options:
         return replace(self, logits_processor=(constrain, *self.logits_processor))
 
     @property
-    def top_k(self) -> int:
-        return self.sampling.top_k
-
-    @property
-    def top_p(self) -> float:
-        return self.sampling.top_p
-
-    @property
-    def warpers(self) -> SamplingParams:
-        return self.sampling
-
-    @property
     def exact(self) -> bool:
         return self.method in EXACT_METHODS
+
+    @property
+    def budgeted_block_size(self) -> int:
+        """The block size under a memory budget, which may shorten drafts, since the text does not depend on them."""
+        return min(self.block_size, LONGEST_DRAFT) if self.exact else self.block_size
 
     @property
     def copies(self) -> int:

@@ -84,15 +84,12 @@ class Sampler:
     def __init__(
         self,
         temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
+        params: SamplingParams | None = None,
         seed: int = 0,
         stream: int = 0,
-        params: SamplingParams | None = None,
     ) -> None:
-        params = params or SamplingParams(top_k=top_k, top_p=top_p)
-        self.params = params
-        self.temperature = 0.0 if params.top_k == 1 else temperature
+        self.params = params or SamplingParams()
+        self.temperature = 0.0 if self.params.top_k == 1 else temperature
         self._asked_temperature = temperature
         self._key = f"{seed} {stream}"
         self._noise: dict[int, Tensor] = {}

@@ -92,8 +92,8 @@ class Sequence:
         return len(self.prompt) + min(options.max_new_tokens, options.prefix_window + options.block_size)
 
     def slots_to_draft(self, context_length: int) -> int:
-        """The KV slots that it needs, to hold a context of this length and make a draft after it."""
-        return min(context_length + self.options.block_size, self.longest_context) + SCRATCH_SLOTS
+        """The KV slots that it needs under a budget, to hold a context of this length and make a draft after it."""
+        return min(context_length + self.options.budgeted_block_size, self.longest_context) + SCRATCH_SLOTS
 
     def context(self, count: int | None = None) -> list[int]:
         """What the backbone reads: the prompt, and what `prefix_window` keeps of the first `count` tokens."""

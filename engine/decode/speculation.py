@@ -43,8 +43,7 @@ class Speculation(DecodingMethod[Draft]):
             return self.states[sequence].nodes
         if not sequence.forced_tokens:
             return []
-        # A memory budget has room for the records of one block in each round.
-        longest = sequence.options.block_size if _is_under_budget(sequence) else self.backend.chunk
+        longest = _deepest_draft(sequence) if _is_under_budget(sequence) else self.backend.chunk
         tokens = sequence.forced_tokens[: min(sequence.room - 1, longest)]
         return [Node(token, parent, 1.0) for parent, token in enumerate(tokens, ROOT)]
 
@@ -193,8 +192,7 @@ class Speculation(DecodingMethod[Draft]):
         sampler = sequence.sampler
         answer = list(sequence.tokens)
         assert sequence.cache
-        depth = min(options.block_size, sequence.room - 1)
-        draft = Draft(sequence.cache, sequence.ids + answer, depth, paced=options.pacing)
+        draft = Draft(sequence.cache, sequence.ids + answer, _deepest_draft(sequence), paced=options.pacing)
         draft.guide = sequence.guide.for_draft() if sequence.guide else None
         draft.eos = options.eos_token_id
         if sequence not in self._histories:
@@ -221,6 +219,13 @@ def _best_picks(rankings: list[Ranking], count: int) -> list[Pick]:
 
 def _is_under_budget(sequence: Sequence) -> bool:
     return sequence.cache is not None and sequence.cache.pool.max_capacity is not None
+
+
+def _deepest_draft(sequence: Sequence) -> int:
+    """The verification adds a token of its own, for which the answer must have room too."""
+    options = sequence.options
+    block_size = options.budgeted_block_size if _is_under_budget(sequence) else options.block_size
+    return min(block_size, sequence.room - 1)
 
 
 def _wants_draft(sequence: Sequence) -> bool:

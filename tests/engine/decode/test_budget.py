@@ -46,7 +46,7 @@ def test_a_crowd_stays_within_the_budget_and_keeps_its_texts(model, monkeypatch)
         assert held_bytes(scheduler, sequences) + result.nbytes <= scheduler.budget.total
         return result
 
-    long = {"method": "speculative", "max_new_tokens": 200, "block_size": 12, **ENDLESS}
+    long = {"method": "speculative", "max_new_tokens": 200, **ENDLESS}
     jobs = [
         (text(0, 30), long),
         (text(1, 20), long | {"temperature": 0.8, "seed": 3}),
