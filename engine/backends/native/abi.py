@@ -169,13 +169,6 @@ Tree = _struct(
 )
 Pace = _struct("Pace", floor=Real, step_price=Real, fresh=Real, carried=Real)
 
-# The former names, until `drafters/native_adapter.py` uses the new ones.
-MATCHES = MATCH_KINDS
-Adapter.slots = Adapter.canvas_embeddings
-Adapter.slot_count = Adapter.canvas_length
-Adapter.taps = Adapter.feature_indices
-Guess.chance = Guess.reach_probability
-
 FUNCTIONS = {
     "packed_bytes": (POINTER(Projection),),
     "checksum": (POINTER(Resources), Address, Size, POINTER(ctypes.c_uint64)),

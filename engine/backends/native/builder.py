@@ -72,8 +72,6 @@ class Builder:
         self._tensors.append(copy)
         return copy.data_ptr()
 
-    own = keep_copy  # The former name, until `drafters/native_adapter.py` uses the new one.
-
     def norm(self, norm: Norm | None, *shape: int) -> Any:
         if norm is None:
             return abi.Norm(enabled=False)

@@ -188,11 +188,13 @@ def test_the_heads_loop_in_c_drafts_as_the_one_in_python(shared_model, monkeypat
     def watch(self, states, rows, pacer):
         """Check each of C's nodes against the head's logits after its branch, and then grow Python's lines."""
         for (draft, own), tree in zip(rows.items(), trees, strict=True):
-            for branch, chance in list(tree.items())[1:]:
+            for branch, probability in list(tree.items())[1:]:
                 cue = torch.tensor([next_cue(as_text(draft.context) + branch[:-1])])
                 logits = self.network.logits(states[own[min(len(branch), 3) - 1]][None], cue)
                 tokens, confidences = rank(logits[0], self.network.tokens(cue)[0]).tolist()
-                assert chance == pytest.approx(tree[branch[:-1]] * confidences[tokens.index(ord(branch[-1]))], rel=1e-4)
+                assert probability == pytest.approx(
+                    tree[branch[:-1]] * confidences[tokens.index(ord(branch[-1]))], rel=1e-4
+                )
         AdapterDrafter._run_head(self, states, rows, pacer)
 
     with backend.running():
