@@ -12,6 +12,7 @@ from diffusion_lfm.engine import runtime
 from diffusion_lfm.engine.backends import layers
 from diffusion_lfm.engine.backends.graphs import GraphBackend
 from diffusion_lfm.engine.backends.native import packer
+from diffusion_lfm.engine.backends.native.angles import AngleCache
 from diffusion_lfm.engine.backends.native.backend import NativeBackend
 from diffusion_lfm.engine.backends.ops import Ops
 from diffusion_lfm.engine.backends.public import CachedBackend, ReferenceBackend
@@ -19,7 +20,6 @@ from diffusion_lfm.engine.backends.torch_backend import TorchBackend
 from diffusion_lfm.engine.decode.scheduler import Scheduler
 from diffusion_lfm.engine.drafters.draft import ALTERNATIVES
 from diffusion_lfm.engine.model.batch import Batch, ForwardOutput, Segment
-from diffusion_lfm.engine.model.cache import KVPool
 from diffusion_lfm.engine.model.description import Norm, Projection
 from helpers import (
     ARCHITECTURES,
@@ -70,7 +70,8 @@ def plant(fault, patch):
                     shifted = lambda x, position_ids, *a, **k: rotary(x, position_ids + 1, *a, **k)  # noqa: E731
                     inner.setattr(self.backbone.rotary.module, "forward", shifted)
                     if isinstance(self, NativeBackend):  # it would remember the right angles
-                        inner.setattr(self._stack, "_table", (0, None, []))
+                        unused = AngleCache(self.backbone.rotary, self._stack._angles.kinds)
+                        inner.setattr(self._stack, "_angles", unused)
                 return forward(self, batch, probe)
 
         patch.setattr(kind, "forward", faulty)
@@ -111,8 +112,8 @@ def test_a_planted_fault_switches_reuse_off(kind, fault, dtype, monkeypatch, cap
 @pytest.mark.parametrize("fault", ["is never promoted", "sees the token that it replaces"])
 def test_a_faulty_alternative_switches_the_tuned_path_off(fault, monkeypatch):
     if fault == "is never promoted":
-        commit = KVPool.commit
-        monkeypatch.setattr(KVPool, "commit", lambda self, output, paths: commit(self, output, [range(len(paths[0]))]))
+        commit = ForwardOutput.commit
+        monkeypatch.setattr(ForwardOutput, "commit", lambda self, paths: commit(self, [range(len(paths[0]))]))
     else:
         outline = Segment.outline
 
