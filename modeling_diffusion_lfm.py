@@ -67,9 +67,8 @@ class DiffusionLFMForCausalLM(DiffusionGenerationMixin, PreTrainedModel, Generat
         drafter: LoadedDrafter | None = None,
     ) -> None:
         super().__init__(config)
-        device = Backbone(
-            backbone
-        ).device  # this also checks the backbone, and corrects its rotary embedding if need be
+        # Making a Backbone also checks the model, and corrects its rotary embedding if need be.
+        device = Backbone(backbone).device
         self.backbone = backbone
         self.source = source
         self.denoiser = trained.to(device).requires_grad_(False) if isinstance(trained, Denoiser) else None

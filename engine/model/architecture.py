@@ -8,7 +8,6 @@ from typing import Any
 
 from ..architectures.plans import AttentionPlan
 from ..architectures.registry import find_architecture
-from ..architectures.registry import language_model as language_model
 
 _LAYER_TYPES = {"full_attention", "sliding_attention", "conv"}
 _LOGIT_SCALINGS = ("final_logit_softcapping", "logits_scaling", "logit_scale")

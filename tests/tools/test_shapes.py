@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from diffusion_lfm.engine.hub.dspark import BlockWeights
+from diffusion_lfm.engine.hub.drafters.dspark import BlockWeights
 from diffusion_lfm.tools.benchmarks.models import random_model
 from diffusion_lfm.tools.benchmarks.shapes import SHAPES, Shape
 from diffusion_lfm.tools.benchmarks.sizes import pass_bytes

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..chat import answer_batch
-from ..workspace import progress
+from ..console import progress
 from .contenders import Case, parse
 from .judge import answer_logits
 from .llamacpp import LlamaCpp, Settings

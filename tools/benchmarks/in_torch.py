@@ -40,7 +40,7 @@ class Ours:
 
     def __call__(self, case: Case) -> Result:
         model = self.model
-        options = {"max_new_tokens": case.max_new_tokens, "json_schema": case.schema}
+        options: dict[str, Any] = {"max_new_tokens": case.max_new_tokens, "json_schema": case.schema}
         options |= {**case.pixels, **case.sampling, **self.options}
         result = Result()
         if self.method == "rollouts":

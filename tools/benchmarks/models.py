@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from ...configuration_diffusion_lfm import DiffusionLFMConfig
 from ...engine.files import replacing
-from ...engine.hub.dspark import BlockWeights
+from ...engine.hub.drafters.dspark import BlockWeights
 from ...modeling_diffusion_lfm import DiffusionLFMForCausalLM
 from .shapes import Shape
 

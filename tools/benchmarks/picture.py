@@ -21,9 +21,9 @@ def draw(frames: list[Frame], decode: Callable[[list[int]], str]) -> str:
     parts = [f'<text x="12" y="24">{escape(PROMPT)}  [{legend}]</text>']
     for number, frame in enumerate(frames[:PASSES], 1):
         groups = (
-            [slot.token for slot in frame.slots if slot.committed and slot.committed < number],
-            [slot.token for slot in frame.slots if slot.committed == number],
-            [slot.token for slot in frame.slots if not slot.committed],
+            [position.token for position in frame.canvas if position.committed and position.committed < number],
+            [position.token for position in frame.canvas if position.committed == number],
+            [position.token for position in frame.canvas if not position.committed],
         )
         old, new, draft = (decode(tokens).replace("\n", "↵") for tokens in groups)
         old, new, draft = map(escape, (old[-(COLUMNS // 2) :], new, draft))

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...engine.model.architecture import language_model
+from ...engine.architectures.registry import language_model
 
 
 def _decoder_weights(backbone: Any) -> set[Tensor]:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..workspace import progress
+from ..console import progress
 from .contenders import Case, Contender, Result
 from .workers import Worker
 

@@ -15,10 +15,6 @@ class Frame(NamedTuple):
     number: int
     canvas: list[CanvasToken]
 
-    @property
-    def slots(self) -> list[CanvasToken]:
-        return self.canvas
-
 
 class Recorder:
     """Calls `show` with a new frame after each pass."""
