@@ -15,7 +15,7 @@ from torch import Tensor
 from ..drafters.base import Drafter
 from ..drafters.draft import ALTERNATIVES, Draft, Node
 from ..drafters.history import History
-from ..drafters.pacing import Pacer, chances_of
+from ..drafters.pacing import Pacer, reach_probabilities_of
 from ..model.batch import MASK, ROOT
 from .method import Counters, DecodingMethod, Engine, Plan, Preview
 from .sampling import Pick, read_picks
@@ -58,14 +58,14 @@ class Speculation(DecodingMethod[Draft]):
 
     def verify(self, hidden: dict[Sequence, Tensor]) -> dict[Sequence, list[int]]:
         drafted = [sequence for sequence in hidden if sequence in self.states]
-        ranks = self.engine.drafter.ranks if self.engine.drafter and drafted else 0
-        rows, rankings = self._pick(hidden, ranks)
+        top_tokens = self.engine.drafter.top_tokens if self.engine.drafter and drafted else 0
+        rows, rankings = self._pick(hidden, top_tokens)
         paths = {}
         for sequence in hidden:
             length = len(sequence.tokens)
             with sequence.isolated():
                 paths[sequence] = self._follow_tree(sequence, rows[sequence])
-            if self.pacer and ranks and sequence in self.states:
+            if self.pacer and top_tokens and sequence in self.states:
                 with self.pacer.working():
                     self.states[sequence].learn(sequence.tokens[length:], rankings[sequence])
         if drafted:
@@ -76,30 +76,30 @@ class Speculation(DecodingMethod[Draft]):
         """Count how the drafts did, and tell the pacer. `sharing` sequences were in the pass."""
         drafts = [self.states.pop(sequence) for sequence in sequences]
         accepted = sum(len(paths.get(sequence, ())) for sequence in sequences)
-        probabilities = chances_of(drafts)
+        probabilities = reach_probabilities_of(drafts)
         self.counts.drafted += len(probabilities)
         self.counts.accepted += accepted
         if self.pacer:
             self.pacer.record(sharing, max(draft.steps for draft in drafts), probabilities, accepted)
 
     def _pick(
-        self, hidden: dict[Sequence, Tensor], ranks: int
+        self, hidden: dict[Sequence, Tensor], top_tokens: int
     ) -> tuple[dict[Sequence, Tensor | list[Pick]], dict[Sequence, list[Ranking]]]:
         """For each sequence, the picks after all of its rows, or else the logits to pick from one by one.
 
-        If the drafter wants to learn `ranks` tokens from each row, the rows' rankings are returned too.
+        If the drafter wants to learn `top_tokens` tokens from each row, the rows' rankings are returned too.
         """
         states = list(hidden.values())
         sizes = [sequence_states.shape[0] for sequence_states in states]
         logits = self.backend.logits(torch.cat(states) if len(states) > 1 else states[0])
         if all(sequence.takes_the_best for sequence in hidden):
-            count = max(ranks, 1)
+            count = max(top_tokens, 1)
             rankings = self._rank(logits, list(hidden), sizes, count)
             return {sequence: _best_picks(rankings[sequence], count) for sequence in hidden}, rankings
         rankings = {}
-        if ranks:  # only the drafter needs them, so the time is charged to drafting
+        if top_tokens:  # only the drafter needs them, so the time is charged to drafting
             with self.pacer.working() if self.pacer else nullcontext():
-                rankings = self._rank(logits, list(hidden), sizes, ranks)
+                rankings = self._rank(logits, list(hidden), sizes, top_tokens)
         split_logits = dict(zip(hidden, logits.split_with_sizes(sizes), strict=True))
         ahead = [sequence for sequence in hidden if self._picks_ahead(sequence)]
         picks = read_picks([self._pick_all(sequence, split_logits[sequence]) for sequence in ahead])
@@ -181,7 +181,7 @@ class Speculation(DecodingMethod[Draft]):
             self.counts.forward_passes += 1
         paced = [draft for draft in drafts.values() if draft.paced]
         if paced:
-            _, least_probability = pacer.best_cut(sharing, chances_of(paced))
+            _, least_probability = pacer.best_cut(sharing, reach_probabilities_of(paced))
             for draft in paced:
                 draft.cut(least_probability)
         return drafts

@@ -23,7 +23,7 @@ class Drafter(ABC):
     """Whether that pass is the backbone's own."""
     observes = False
     """Whether `observe` must see every pass of the sequences that it drafts for."""
-    ranks = 0
+    top_tokens = 0
     """How many of the backbone's best tokens it wants to learn from each verified row."""
 
     @abstractmethod

@@ -23,7 +23,7 @@ class ContextDrafter(Drafter):
     kind = CONTEXT
     costs = DraftCosts(denoise=0, rows=1)
     denoises = False
-    ranks = TOP_TOKENS
+    top_tokens = TOP_TOKENS
 
     def __init__(self, backend: Backend, trained: Drafter | None = None) -> None:
         self.trained = trained
@@ -37,7 +37,7 @@ class ContextDrafter(Drafter):
             self.denoises = trained.denoises
             self.observes = trained.observes
             # A round may read an accelerator twice, and the trained drafter takes the second read.
-            self.ranks = TOP_TOKENS if backend.reads_are_free else 0
+            self.top_tokens = TOP_TOKENS if backend.reads_are_free else 0
 
     def observe(self, output: ForwardOutput) -> None:
         if self.trained:

@@ -50,7 +50,7 @@ class DraftCosts:
     head: float = 0.0  # one step of its head
 
 
-def chances_of(drafts: Sequence[Draft]) -> list[float]:
+def reach_probabilities_of(drafts: Sequence[Draft]) -> list[float]:
     """Return the reach probabilities of all the drafts' nodes."""
     return [node.reach_probability for draft in drafts for node in draft.nodes]
 
