@@ -110,8 +110,22 @@ def adapted(request, shared_model):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@torch.inference_mode()
 def test_training_and_inference_give_the_same_logits(adapted, compiled):
+    check_same_logits(adapted, compiled)
+
+
+def test_layers_without_a_rotary_embedding_are_trained_as_they_run(tmp_path):
+    backbone = save_backbone(tiny_backbone("smollm3", no_rope_layers=[1, 1, 1, 0]), tmp_path / "base")
+    options = ["--write-prompts", 4, "--max-new-tokens", 8, "--steps", 8, "--batch-tokens", 96, "--depth", 0]
+    assert main(command(backbone, tmp_path / "out", *options, "--learning-rate", 0.05)) == 0
+    model = load(tmp_path / "out")
+    assert [layer.shape.rotary for layer in model.denoiser.layers] == [True, True, True, False]
+    for compiled in (False, True):
+        check_same_logits(model, compiled)
+
+
+@torch.inference_mode()
+def check_same_logits(adapted, compiled):
     ids = PROMPT * 2 + backbone_tokens(adapted, suppress_tokens=[EOS])
     example, engine = Example(ids, 6), adapted.engine(compile=compiled)
     canvases = [Canvas(8, [ids[9], MASK, MASK], False), Canvas(15, [ids[16], MASK, ids[18], MASK, MASK], False)]

@@ -83,7 +83,7 @@ class Objective(nn.Module):
 
     def _attend(self, batch: Batch, qkv: Tensor, shape: AttentionShape) -> Tensor:
         """Let each row attend to its own canvas, and to its example's keys up to the canvas's anchor."""
-        layer = self.denoiser.shape.layers.index(shape.layer)
+        layer = [layer.shape for layer in self.network.layers].index(shape)
         positions = batch.anchors + 1 + batch.canvas_positions
         queries_and_keys = qkv[:, : shape.heads + shape.kv_heads]
         if shape.rotary:

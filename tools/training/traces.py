@@ -137,7 +137,7 @@ def _shared_prefix(prompts: Sequence[list[int]]) -> list[int]:
 
 def traces_name(weights: str, shape: DenoiserShape, base_config: Any) -> str:
     """Name a folder of traces by all that decides them, so that runs can share it. `weights` is a fingerprint."""
-    identity = [weights, shape.taps, shape.layers]
+    identity: list[Any] = [weights, shape.taps, shape.layers]
     rope = getattr(base_config, "rope_parameters", None)
     if "partial_rotary_factor" in str(rope):
         identity.append(rope)  # transformers ignores the factor under some labels, which gives other keys.
