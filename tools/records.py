@@ -12,9 +12,6 @@ from .chat import Messages, check_length, check_text
 from .fields import check_once, fold, listed
 from .formats import JsonReader, read_items
 from .template import PromptTemplate
-from .text import read_text
-
-__all__ = ["FIELDS", "Record", "read_records", "read_text"]
 
 MAX_RECORDS = 1_000_000
 _TURN_LIST_FIELDS = ("messages", "conversations")

@@ -19,7 +19,7 @@ from ..engine.hub.formats import check_format
 from .console import processes, progress, warn
 from .private import make_private_folder
 
-__all__ = ["Run", "claim", "digest", "processes", "progress", "read_json", "stored_run", "warn"]
+__all__ = ["Run", "claim", "digest", "progress", "read_json", "stored_run"]
 
 MARKER = "run.json"
 RUN_VERSION = 2
