@@ -27,6 +27,7 @@ from .worker import Job
 CLIENT_LEFT = 499
 """The status that /metrics gives a request whose client left, or stopped reading."""
 
+_PIECE_BYTES = 64 << 10
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
@@ -138,14 +139,23 @@ class Exchange(Response):
             await self._send_response(error_response(self.protocol, error))
 
     async def _send_response(self, response: Response) -> None:
-        await response(self.http.scope, self.http.receive, self.send)
+        """Send the body in pieces. The HTTP server would take it whole, and keep it for a client that never reads."""
+        await self._send_in_time(
+            {"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers}
+        )
+        for start in range(0, len(response.body), _PIECE_BYTES):
+            end = start + _PIECE_BYTES
+            await self._send_body(bytes(response.body[start:end]), last=end >= len(response.body))
 
     async def _send_chunk(self, chunk: str, last: bool = False) -> None:
         if not self.streaming:
             self.streaming = True
             headers = [(b"content-type", self.writer.stream_type.encode()), (b"cache-control", b"no-cache")]
             await self._send_in_time({"type": "http.response.start", "status": 200, "headers": headers})
-        await self._send_in_time({"type": "http.response.body", "body": chunk.encode(), "more_body": not last})
+        await self._send_body(chunk.encode(), last)
+
+    async def _send_body(self, data: bytes, last: bool) -> None:
+        await self._send_in_time({"type": "http.response.body", "body": data, "more_body": not last})
 
     async def _send_in_time(self, message: Message) -> None:
         with anyio.fail_after(self.server.limits.client_seconds):

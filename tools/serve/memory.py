@@ -1,6 +1,6 @@
 """Divides the free memory between the KV cache and the requests, and keeps the requests within their share.
 
-The scheduler keeps the KV cache within its own. What is left over is for the passes and for one request's pixels.
+The scheduler keeps the KV cache within its own. What is left over is for the passes and the vision encoder.
 """
 
 import threading
@@ -21,6 +21,7 @@ REQUESTS_SHARE = 0.15
 # These are generous estimates of what Python's objects, the tokenizer and llguidance take, in bytes.
 _PER_BYTE_OF_TEXT = 64  # This holds while a request is parsed and tokenised.
 _PER_BYTE_OF_IMAGE = 2
+_PER_PIXEL = 16  # Turning a picture upright and laying it over white takes four copies of it.
 _PER_PROMPT_TOKEN = 64
 _PER_ANSWER_TOKEN = 256
 _PER_LOGPROB = 256
@@ -49,6 +50,10 @@ def bytes_to_prepare(request: Request, body_bytes: int) -> int:
     """The memory that a request takes from being parsed until it has its sequences."""
     image_bytes = sum(len(image.base64) for image in request.images)
     return (body_bytes - image_bytes) * _PER_BYTE_OF_TEXT + image_bytes * _PER_BYTE_OF_IMAGE
+
+
+def bytes_to_decode(pixels: int) -> int:
+    return pixels * _PER_PIXEL
 
 
 def bytes_to_answer(prompt_tokens: int, answer_tokens: int, logprobs: int, schema_bytes: int) -> int:
@@ -90,7 +95,7 @@ class Reservation:
         if size > memory.budget:
             raise ApiError(
                 f"The request needs {size >> 20} MiB, and this server has {memory.budget >> 20} for all requests. "
-                "Shorten it, lower n or max_tokens, or start the server with a larger --requests-mib.",
+                "Shorten it, scale its images down, lower n or max_tokens, or give the server a larger --requests-mib.",
                 code="request_too_large",
             )
         with memory.lock:

@@ -63,7 +63,7 @@ class Preparer:
 
     def prepare(self, request: Request, scope: bytes, reservation: Reservation) -> list[Choice]:
         """Make `n` choices for each prompt. The reservation then covers all that they may take."""
-        prompts, rules = self._read_prompts(request)
+        prompts, rules = self._read_prompts(request, reservation)
         options_by_prompt = [self._fitting_options(request, prompt, rules) for prompt in prompts]
         needed = self._bytes_needed(request, prompts, options_by_prompt, rules)
         reservation.resize(max(needed, reservation.size))
@@ -88,14 +88,14 @@ class Preparer:
         reservation.resize(needed)
         return choices
 
-    def _read_prompts(self, request: Request) -> tuple[list[Prompt], _Rules]:
+    def _read_prompts(self, request: Request, reservation: Reservation) -> tuple[list[Prompt], _Rules]:
         with blaming("response_format"):
             check_schema_size(request.schema)
         if not isinstance(request.prompt, Conversation):
             prompts = [raw_prompt(self.tokenizer, prompt) for prompt in request.prompt]
             return prompts, _Rules(request.schema, request.stops)
         tools = select_tools(request.prompt, self.template.syntax)
-        prompt = chat_prompt(self.model, self.template, request.prompt)
+        prompt = chat_prompt(self.model, self.template, request.prompt, reservation)
         must_call = bool(tools and tools.required)
         # With tool_choice="none" the prompt still lists the tools, so the model must be kept from opening a call.
         must_not_call = request.prompt.functions and not tools

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..chat import check_text, message_ends
 from ..images import check_sight, with_images
 from .errors import blaming
+from .memory import Reservation
 from .pictures import read_pictures
 from .request import Conversation, RawPrompt
 from .template import Template
@@ -21,11 +22,12 @@ class Prompt:
     pixels: dict[str, Tensor] = field(default_factory=dict)
 
 
-def chat_prompt(model: Any, template: Template, conversation: Conversation) -> Prompt:
+def chat_prompt(model: Any, template: Template, conversation: Conversation, reservation: Reservation) -> Prompt:
     with blaming("messages"):
         if conversation.images:
             check_sight(model)
-        ids, pixels = with_images(model, template.prompt(conversation), read_pictures(conversation.images))
+        text_ids = template.prompt(conversation)
+        ids, pixels = with_images(model, text_ids, read_pictures(conversation.images, reservation))
     return Prompt(ids, "messages", message_ends(template.tokenizer, ids), pixels)
 
 

@@ -103,6 +103,16 @@ def test_refusals(served, messages, message):
         served.chat(messages)
 
 
+def test_a_small_file_of_many_pixels_counts_against_the_memory_before_it_is_decoded(served):
+    with (
+        mock.patch.object(served.server.memory, "budget", 32 << 20),
+        mock.patch("diffusion_lfm.tools.serve.pictures.read_image") as read_image,
+        pytest.raises(openai.BadRequestError, match="--requests-mib"),
+    ):
+        served.chat(turn(sent(Image.new("1", (2000, 2000)))))
+    read_image.assert_not_called()
+
+
 def test_a_text_backbone_refuses_an_image(lfm):
     with serve(lfm) as served, pytest.raises(openai.BadRequestError, match="reads no images"):
         served.chat(turn(sent(picture(1))))

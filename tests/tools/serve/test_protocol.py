@@ -95,6 +95,11 @@ def test_logprobs_are_the_backbones(served, lfm, tok):
     assert served.complete(prompt, max_tokens=12, logprobs=1).choices[0].logprobs.token_logprobs == best
 
 
+def test_a_large_body_arrives_whole(served):
+    choices = served.chat(n=2, max_tokens=40, logprobs=True, top_logprobs=20, **ENDLESS).choices
+    assert [len(choice.logprobs.content) for choice in choices] == [40, 40]
+
+
 def test_a_stop_string_is_left_out(served):
     with served.saying("héllo wörld, and so on"):
         answer = served.chat(stop=["never", "o wö"], max_tokens=40)
