@@ -7,9 +7,7 @@ This file therefore imports nothing of ours.
 import hashlib
 import importlib
 import os
-import re
 import tempfile
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -25,36 +23,23 @@ _ROOT_FILES = (
     "modeling_diffusion_lfm.py",
     "tokenization_diffusion_lfm.py",
 )
-_RELATIVE_IMPORT = re.compile(r"^\s*from (\.+)([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+_ENGINE_LIST = "engine/files.txt"
+"""This file lists the engine's files, so that a missing one is noticed, and a user's own are never run or saved.
+
+After adding or removing one, run: git ls-files engine > engine/files.txt
+"""
 
 
 def read_code(folder: Path = Path(__file__).parent) -> dict[str, bytes]:
-    """Relative path -> content, of the root files and all that they need. Other files in `folder` are not ours."""
-    code: dict[str, bytes] = {}
-    pending = [folder / name for name in _ROOT_FILES]
-    while pending:
-        file = pending.pop()
-        name = file.relative_to(folder)
-        if name.as_posix() in code:
-            continue
-        if not file.is_file():
-            raise FileNotFoundError(f"{folder} lacks {name}, which is part of its code. Download or copy it again.")
-        code[name.as_posix()] = content = file.read_bytes()
-        if file.suffix == ".py":
-            pending += [folder / package / "__init__.py" for package in name.parents[:-1]]
-            pending += [*_imports(file, content.decode()), *file.parent.glob("csrc/*.[ch]")]
-    return dict(sorted(code.items()))
+    """Return the content of each file of the inference code, by its path relative to `folder`."""
+    engine_files = _read_file(folder, _ENGINE_LIST).decode().splitlines()
+    return {name: _read_file(folder, name) for name in sorted([*_ROOT_FILES, *engine_files])}
 
 
-def _imports(file: Path, text: str) -> Iterator[Path]:
-    for dots, module, names in _RELATIVE_IMPORT.findall(text):
-        target = file.parents[len(dots) - 1].joinpath(*module.split("."))
-        if module and not (target / "__init__.py").is_file():
-            yield target.with_suffix(".py")
-        else:  # a package, whose names may be modules
-            yield from filter(
-                Path.is_file, (target / f"{name}.py" for name in ["__init__", *re.findall(r"\w+", names)])
-            )
+def _read_file(folder: Path, name: str) -> bytes:
+    if not (folder / name).is_file():
+        raise FileNotFoundError(f"{folder} lacks {Path(name)}, which is part of its code. Download or copy it again.")
+    return (folder / name).read_bytes()
 
 
 def _fetch(repository: str, options: dict[str, Any]) -> dict[str, bytes]:
@@ -68,7 +53,7 @@ def _fetch(repository: str, options: dict[str, Any]) -> dict[str, bytes]:
         return read_code(Path(code_repository))
 
     commit = Path(__file__).parent.name  # transformers names this folder after the commit, so `code_revision` holds.
-    patterns = [*_ROOT_FILES, "engine/*.py", "engine/*.[ch]"]
+    patterns = [*_ROOT_FILES, _ENGINE_LIST, "engine/*.py", "engine/*.[ch]"]
     snapshot = partial(snapshot_download, code_repository, revision=commit, allow_patterns=patterns, **hub)
     if options.get("force_download"):
         return read_code(Path(snapshot(force_download=True)))

@@ -78,7 +78,12 @@ def test_installation_outside_the_checkout(source, tmp_path):
     subprocess.run([home / "bin/python", *pip], check=True)
     shutil.rmtree(copy)
     installed = home / packages.relative_to(sys.prefix) / "diffusion_lfm"
-    wanted = [*ROOT.glob("*.safetensors"), *ROOT.glob("adapters/**/*.*"), *ROOT.glob("engine/**/*.[ch]")]
+    wanted = [
+        *ROOT.glob("*.safetensors"),
+        *ROOT.glob("adapters/**/*.*"),
+        *ROOT.glob("engine/**/*.[ch]"),
+        ROOT / "engine/files.txt",
+    ]
     assert all((installed / file.relative_to(ROOT)).exists() for file in wanted)
     command = [home / "bin/diffusion-lfm", "generate", "What is the capital of France?", "--max-new-tokens", "12"]
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

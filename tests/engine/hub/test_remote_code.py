@@ -304,6 +304,14 @@ def test_saving_spares_a_users_file_of_the_same_name(lfm, tmp_path, name):
 
 
 def test_the_whole_engine_is_shipped(saved):
-    """Saving follows import statements, and takes `csrc/`. It would miss a file that is reached in another way."""
     engine = {f"engine/{name}" for name in read_folder(ROOT / "engine") if "__pycache__" not in name}
-    assert engine == {name for name in saved if name.startswith("engine/")}
+    assert engine == {name for name in saved if name.startswith("engine/")}, (
+        "run: git ls-files engine > engine/files.txt"
+    )
+
+
+def test_a_missing_c_file_is_named(saved, tmp_path):
+    name = next(name for name in saved if name.endswith(".c"))
+    (write_folder(tmp_path, saved) / name).unlink()
+    with pytest.raises(FileNotFoundError, match=Path(name).name):
+        read_code(tmp_path)
