@@ -19,7 +19,7 @@ class WeightFormat:
     """What the loaders, the reference and the native engine need to know about a format."""
 
     name: str
-    native_id: int  # Its number in the `Format` of `csrc/engine.h`.
+    native_id: int  # Its number in the `Format` of `csrc/weights.h`.
     block_bytes: int
     block_size: int = GROUP  # The number of weights in a block.
     gguf_type: str | None = None  # The name of the GGUF type with the same bytes.

@@ -19,24 +19,9 @@ from ...disk_cache import Entry
 from .kernels import Kernels
 
 FOLDER = Path(__file__).parent / "csrc"
-UNITS = (
-    "adapter",
-    "attention",
-    "best",
-    "checksum",
-    "convolution",
-    "encode_bf12",
-    "experts",
-    "panels",
-    "pass",
-    "plan",
-    "pool",
-    "product",
-    "quantize",
-    "trees",
-)
-"""The C files are listed, since a folder that was upgraded in place may hold an older release's too."""
-SOURCES = tuple(str(FOLDER / f"{unit}.c") for unit in UNITS)
+_LISTED = (Path(__file__).parents[2] / "files.txt").read_text().split()
+SOURCES = tuple(str(FOLDER / Path(file).name) for file in _LISTED if file.endswith(".c"))
+"""The C files come from the engine's list, as a folder that was upgraded in place may hold older ones too."""
 FLAGS = ("-std=c11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fvisibility=hidden")
 NO_COMPILER = (
     'it needs a C compiler, and none works here. Run: pip install ziglang (or, in a clone, pip install ".[native]"), '

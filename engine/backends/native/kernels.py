@@ -80,7 +80,7 @@ class Kernels:
         self.instruction_set: str = library.instruction_set().decode()
 
     def call(self, name: str, *arguments: Any) -> None:
-        """Call a function of `engine.h` with this thread's resources, and then the arguments."""
+        """Call a function of the interface with this thread's resources, and then the arguments."""
         function = getattr(self.library, name)
         resources = _caller.resources
         resources.threads = _caller.threads or torch.get_num_threads()

@@ -1,6 +1,7 @@
 /* An adapter's head, which turns a denoised state and a cue into the logits of the next token. */
 #pragma once
 
+#include "drafting.h"
 #include "pass.h"
 
 /* The classes that follow the draft vocabulary, counted from its end. */

@@ -1,6 +1,7 @@
 /* Finding the largest few in each row of logits, in one sweep. */
 #include <math.h>
 
+#include "drafting.h"
 #include "pool.h"
 
 /* So many logits are ruled out together, if their largest is too small. */

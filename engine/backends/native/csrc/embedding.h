@@ -1,6 +1,7 @@
 /* Looking up the embeddings of tokens. */
 #pragma once
 
+#include "engine.h"
 #include "panels.h"
 #include "rows.h"
 

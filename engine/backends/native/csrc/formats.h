@@ -11,7 +11,7 @@
 #pragma once
 
 #include "bf12.h"
-#include "engine.h"
+#include "weights.h"
 
 /* How a product multiplies a format's weights. With integers, a weight is scale * code + offset. */
 typedef enum {

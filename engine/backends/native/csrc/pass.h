@@ -1,6 +1,7 @@
 /* The state of one pass through a stack of layers, which its steps share. */
 #pragma once
 
+#include "engine.h"
 #include "product.h"
 
 /* A token's place in the forest. A segment's keys are numbered: first its cached tokens, and then its rows. */

@@ -1,7 +1,7 @@
 /* The pool of threads, and the scratch memory of a call. */
 #pragma once
 
-#include "engine.h"
+#include "calls.h"
 #include "simd.h"
 
 enum { MAX_THREADS = 256 };

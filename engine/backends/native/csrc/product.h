@@ -2,6 +2,7 @@
 #pragma once
 
 #include "pool.h"
+#include "weights.h"
 
 /* Which rows go through which of a projection's matrices. */
 typedef struct {

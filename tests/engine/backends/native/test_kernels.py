@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+from enum import EnumMeta
 from pathlib import Path
 
 import pytest
@@ -84,13 +85,15 @@ def test_the_sources_compile_for_windows(tmp_path):
         assert (tmp_path / "o.obj").read_bytes().startswith(b"\x64\x86")  # COFF, for x86-64
 
 
-HEADER = re.sub(r"/\*.*?\*/", "", (FOLDER / "engine.h").read_text(), flags=re.DOTALL)
+INTERFACE = "".join((FOLDER / f"{name}.h").read_text() for name in ("calls", "weights", "engine", "drafting"))
+HEADER = re.sub(r"/\*.*?\*/", "", INTERFACE, flags=re.DOTALL)
 
 
 def assert_in_c(folder, expected):
     """Have a C program check that each expression has its value."""
     tests = [f'if (({question}) != {int(answer)}) puts("{question}");' for question, answer in expected.items()]
-    lines = ["#include <stddef.h>", "#include <stdio.h>", '#include "formats.h"', "int main(void) {", *tests, "}"]
+    includes = ["#include <stddef.h>", "#include <stdio.h>", '#include "drafting.h"', '#include "formats.h"']
+    lines = [*includes, "int main(void) {", *tests, "}"]
     (folder / "abi.c").write_text("\n".join(lines))
     execute(*GCC, "-std=c11", "-DPORTABLE", f"-I{FOLDER}", folder / "abi.c", "-o", folder / "abi")
     assert execute(folder / "abi") == ""
@@ -98,18 +101,17 @@ def assert_in_c(folder, expected):
 
 def test_python_has_the_value_of_every_constant_in_the_header(tmp_path):
     expected = {
-        "DONE": 0,
         "ALIGNMENT": memory.ALIGNMENT,
         "GROUP": GROUP,
         "FORMAT_COUNT": len(FORMATS),
         "MASK": MASK,
         "ROOT": ROOT,
-        "MATCH_KINDS": abi.MATCH_KINDS,
-        "CANDIDATES": abi.CANDIDATES,
-        "DENOISED": abi.DENOISED,
     }
-    for enum in (abi.Format, abi.Fault, abi.MixerKind, abi.FeedForwardKind, abi.ProbePlace):
-        expected |= {member.name: member for member in enum}
+    for name, value in vars(abi).items():
+        if isinstance(value, int):
+            expected[name] = value
+        elif isinstance(value, EnumMeta):
+            expected |= value.__members__
     declared = re.findall(r"[A-Z]\w+", " ".join(re.findall(r"enum \{(.*?)\}", HEADER, re.DOTALL)))
     assert sorted(declared) == sorted(expected)
     assert_in_c(tmp_path, expected)

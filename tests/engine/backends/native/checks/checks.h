@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "engine.h"
+#include "drafting.h"
 
 #define COUNT(array) (int64_t)(sizeof(array) / sizeof *(array))
 #define EACH(i, count) for (int64_t i = 0; i < (count); i++)

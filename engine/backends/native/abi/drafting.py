@@ -1,0 +1,51 @@
+"""The mirror of `csrc/drafting.h`."""
+
+from ctypes import POINTER
+
+from .calls import Address, Real, Resources, Size, struct
+from .engine import Batch, Embedding, Stack
+from .weights import Projection
+
+MATCH_KINDS = 16
+CANDIDATES = 7
+DENOISED = 3
+
+Cue = struct("Cue", previous=Size, before_previous=Size, copy=Size, match=Size)
+Adapter = struct(
+    "Adapter",
+    embedding=Embedding,
+    context=Projection,
+    token=Projection,
+    cue=Projection,
+    readout=Projection,
+    extra=Projection,
+    body=Stack,
+    head=Stack,
+    canvas_embeddings=Address,
+    matches=Address,
+    bias=Address,
+    vocabulary=Address,
+    classes=Address,
+    feature_indices=Address,
+    canvas_length=Size,
+)
+Guess = struct("Guess", token=Size, parent=Size, depth=Size, open=Size, reach_probability=Real, child_confidence=Real)
+Tree = struct(
+    "Tree",
+    text=Address,
+    length=Size,
+    limit=Size,
+    rows=Size * DENOISED,
+    guesses=Address,
+    capacity=Size,
+    count=Size,
+    steps=Size,
+)
+Pace = struct("Pace", floor=Real, step_price=Real, fresh=Real, carried=Real)
+
+DRAFTING_FUNCTIONS = {
+    "find_best": (POINTER(Resources), Address, Size, Size, Size, Address),
+    "denoise": (POINTER(Resources), POINTER(Adapter), POINTER(Batch), Address, Address),
+    "adapter_logits": (POINTER(Resources), POINTER(Adapter), Address, Address, Size, Address),
+    "grow_trees": (POINTER(Resources), POINTER(Adapter), Address, POINTER(Pace), POINTER(Tree), Size),
+}
