@@ -25,8 +25,10 @@ from .engine.decode.sequence import Sequence
 from .engine.model.batch import upload
 from .engine.model.vision import IMAGE_INPUTS, Vision
 from .engine.runtime import Runtime
-from .engine.structure.guides import Guide, ScaffoldGuide, SchemaGuide, make_guide
+from .engine.structure.base import Guide
+from .engine.structure.guides import SchemaGuide, make_guide
 from .engine.structure.scaffold import Slot
+from .engine.structure.scaffold_guide import ScaffoldGuide
 
 ROLLOUT_TEMPERATURE = 0.5
 

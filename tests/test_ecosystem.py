@@ -11,7 +11,8 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from diffusion_lfm.tools.chat import prompt_ids, user
+from diffusion_lfm.engine.prompts.conversation import prompt_ids
+from diffusion_lfm.tools.chat import user
 from helpers import ROOT, backbone_tokens
 
 pytestmark = pytest.mark.outside

@@ -2,7 +2,8 @@
 
 import pytest
 import transformers
-from diffusion_lfm.tools.chat import prompt_ids, user
+from diffusion_lfm.engine.prompts.conversation import prompt_ids
+from diffusion_lfm.tools.chat import user
 from helpers import backbone_tokens, new_tokens
 
 

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from diffusion_lfm.tools.chat import prompt_ids, user
+from diffusion_lfm.engine.prompts.conversation import prompt_ids
+from diffusion_lfm.tools.chat import user
 from helpers import ROOT, backbone_tokens, load, python, run
 from huggingface_hub import ModelCard
 

@@ -2,29 +2,7 @@
 
 from typing import Any
 
-from ..engine.prompts.chat_template import BrokenTemplateError
-from ..engine.prompts.control_tokens import trusted
-from ..engine.prompts.conversation import answer_ids, message_ends, prompt_ids, text_ids
-from ..engine.prompts.text import MAX_CHARACTERS, check_length, check_text
-
-__all__ = [
-    "MAX_CHARACTERS",
-    "NO_THINK_IGNORED",
-    "BrokenTemplateError",
-    "Messages",
-    "answer_batch",
-    "answer_ids",
-    "check_length",
-    "check_text",
-    "eos_ids",
-    "honours_no_think",
-    "message_ends",
-    "pad_left",
-    "prompt_ids",
-    "text_ids",
-    "trusted",
-    "user",
-]
+from ..engine.prompts.conversation import prompt_ids
 
 Messages = list[dict[str, Any]]
 

@@ -11,9 +11,7 @@ from torch import Tensor
 
 from ..engine.images import read_image
 from ..engine.model.vision import EncodedPrompts
-from ..engine.prompts.images import check_sight, showing, with_images
-
-__all__ = ["Scene", "check_sight", "image_digests", "showing", "with_images"]
+from ..engine.prompts.images import with_images
 
 
 def image_digests(files: Sequence[Path]) -> list[str]:

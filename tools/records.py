@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ..engine.prompts.text import check_length, check_text
 from . import cells
-from .chat import Messages, check_length, check_text
+from .chat import Messages
 from .fields import check_once, fold, listed
 from .formats import JsonReader, read_items
 from .template import PromptTemplate

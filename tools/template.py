@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from .chat import check_length
+from ..engine.prompts.text import check_length
 from .fields import fold, listed
 
 # This matches fixed text, and then a doubled brace, a field's name in braces, a lone brace, or the end.

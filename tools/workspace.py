@@ -16,10 +16,8 @@ from accelerate.utils import broadcast_object_list
 
 from ..engine.files import PARTIAL, write_json
 from ..engine.hub.formats import check_format
-from .console import processes, progress, warn
+from .console import processes, warn
 from .private import make_private_folder
-
-__all__ = ["Run", "claim", "digest", "progress", "read_json", "stored_run"]
 
 MARKER = "run.json"
 RUN_VERSION = 2

@@ -11,7 +11,7 @@ from ..drafters.draft import Draft
 from ..drafters.pacing import Pacer
 from ..model.cache import SequenceCache
 from ..model.free_memory import available_memory
-from ..structure.guides import Guide
+from ..structure.base import Guide
 from .method import Engine
 from .monitor import Monitor
 from .options import Options

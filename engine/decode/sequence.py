@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..model.batch import MASK, upload
 from ..model.cache import SequenceCache
-from ..structure.guides import Guide
+from ..structure.base import Guide
 from .options import Options
 from .processors import Text, apply_biases, apply_penalties, banned_tokens, last, suppress_tokens
 from .sampling import Pick, Sampler, read_picks

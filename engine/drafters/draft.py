@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..model.batch import ROOT, upload
 from ..model.cache import SequenceCache
-from ..structure.guides import Guide
+from ..structure.base import Guide
 from .history import History
 from .memory import Probabilities
 

@@ -13,8 +13,6 @@ from .scaffold_guide import ScaffoldGuide
 from .schemas import compile_schema, read_schema, satisfies
 from .vocabulary import Vocabulary
 
-__all__ = ["Guide", "ScaffoldGuide", "SchemaGuide", "make_guide"]
-
 
 def make_guide(json_schema: Any, scaffold: Any, tokenizer: Any, eos: tuple[int, ...], vocab_size: int) -> Guide | None:
     """Return a guide that has not started, to be copied for each sequence. Bad structure is refused here."""

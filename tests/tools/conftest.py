@@ -3,7 +3,7 @@ import sys
 
 import pytest
 import transformers
-from diffusion_lfm.tools.chat import prompt_ids
+from diffusion_lfm.engine.prompts.conversation import prompt_ids
 from diffusion_lfm.tools.cli.main import main
 from helpers import backbone_tokens
 from vision_models import save_with_processor

@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from diffusion_lfm.tools.chat import answer_batch, prompt_ids, user
+from diffusion_lfm.engine.prompts.conversation import prompt_ids
+from diffusion_lfm.tools.chat import answer_batch, user
 from diffusion_lfm.tools.cli import batch
 from diffusion_lfm.tools.cli.main import main
 from diffusion_lfm.tools.records import read_records

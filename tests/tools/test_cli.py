@@ -4,10 +4,12 @@ import re
 import sys
 
 import pytest
+from diffusion_lfm.engine.prompts.conversation import prompt_ids
+from diffusion_lfm.engine.prompts.text import MAX_CHARACTERS
 from diffusion_lfm.tools.benchmarks.contenders import Case, Result
 from diffusion_lfm.tools.benchmarks.in_torch import torch_contender
 from diffusion_lfm.tools.benchmarks.sizes import pass_bytes
-from diffusion_lfm.tools.chat import MAX_CHARACTERS, prompt_ids, user
+from diffusion_lfm.tools.chat import user
 from diffusion_lfm.tools.cli import batch
 from diffusion_lfm.tools.cli.main import main
 from helpers import CONFORMANCE, new_tokens, python, tiny_backbone, tiny_tokenizer

@@ -15,7 +15,8 @@ from diffusion_lfm.engine.drafters.draft import Draft
 from diffusion_lfm.engine.hub.checkpoint import read_weights
 from diffusion_lfm.engine.model.batch import MASK
 from diffusion_lfm.engine.model.cues import as_text, canvas_cues
-from diffusion_lfm.tools.chat import prompt_ids, user
+from diffusion_lfm.engine.prompts.conversation import prompt_ids
+from diffusion_lfm.tools.chat import user
 from diffusion_lfm.tools.cli.main import main
 from diffusion_lfm.tools.images import Scene
 from diffusion_lfm.tools.records import Record, read_records

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from ...engine.images import read_image
+from ...engine.prompts.conversation import prompt_ids
+from ...engine.prompts.images import check_sight, showing, with_images
 from ...engine.structure.schemas import compile_schema, read_schema
-from ..chat import answer_batch, prompt_ids, user
-from ..images import check_sight, showing, with_images
+from ..chat import answer_batch, user
 from ..records import read_records
 from ..text import read_text
 from .contenders import Case

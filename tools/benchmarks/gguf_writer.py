@@ -37,7 +37,7 @@ def write_gguf(backbone: Any, kind: str, file: Path) -> None:
     for name, values in _tensors(backbone):
         stays_f32 = values.ndim == 1 or name.endswith(_ALWAYS_F32)
         tensors.append((name, values, "F32" if stays_f32 else kind))
-    with replacing(file) as partial:
+    with replacing(file, private=True) as partial:
         writer = gguf.GGUFWriter(partial, gguf.MODEL_ARCH_NAMES[architecture])
         for name, value in _metadata(backbone, gguf).items():
             getattr(writer, f"add_{name}")(value)

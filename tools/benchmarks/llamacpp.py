@@ -52,7 +52,7 @@ def gguf_file(backbone: Any, kind: str, folder: Path) -> Path:
     source = gguf_file(backbone, "F16", folder)
     settings = api.llama_model_quantize_default_params()
     settings.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{kind}")
-    with replacing(file) as unfinished:
+    with replacing(file, private=True) as unfinished:
         if api.llama_model_quantize(os.fsencode(source), os.fsencode(unfinished), settings):
             raise RuntimeError(f"llama.cpp could not quantise to {kind}. If {folder} is full, set TMPDIR.")
     return file

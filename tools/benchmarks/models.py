@@ -84,6 +84,8 @@ def _vector_value(name: str, config: Any) -> float:
 
 
 def _mapped(weight: Tensor, file: Path) -> Tensor:
-    with replacing(file) as partial:  # This waits for the disk, which would otherwise be busy during the timing.
+    with replacing(
+        file, private=True
+    ) as partial:  # This waits for the disk, which would otherwise be busy during the timing.
         weight.view(torch.uint8).numpy().tofile(partial)
     return torch.from_file(str(file), size=weight.numel(), dtype=weight.dtype).view(weight.shape)

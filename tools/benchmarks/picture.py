@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from html import escape
 
+from ...engine.prompts.conversation import prompt_ids
 from ...modeling_diffusion_lfm import DiffusionLFMForCausalLM
 from .. import SHIPPED
-from ..chat import answer_batch, prompt_ids, user
+from ..chat import answer_batch, user
 from ..demo.recorder import Frame, Recorder
 from .chart import svg
 

@@ -17,8 +17,9 @@ from typing import Any
 
 from ...engine.files import write_bytes, write_json
 from ...engine.hub.formats import FORMAT_VERSION
+from ...engine.prompts.conversation import prompt_ids
 from ...modeling_diffusion_lfm import DiffusionLFMForCausalLM
-from ..chat import answer_batch, prompt_ids, user
+from ..chat import answer_batch, user
 from ..records import read_records
 from .machine import describe
 from .report import markdown

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from transformers import TextStreamer
 
+from ...engine.prompts.conversation import prompt_ids
+from ...engine.prompts.images import check_sight, showing, with_images
 from ...engine.structure.schemas import Schema, compile_schema, read_schema
-from ..chat import NO_THINK_IGNORED, Messages, answer_batch, honours_no_think, prompt_ids
+from ..chat import NO_THINK_IGNORED, Messages, answer_batch, honours_no_think
 from ..console import warn
-from ..images import check_sight, showing, with_images
 from ..text import read_text
 from .arguments import SAMPLING_FLAGS
 from .canvas import CanvasPrinter

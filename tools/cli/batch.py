@@ -17,7 +17,8 @@ from accelerate.utils import gather_object
 
 from ...engine.decode.options import DEFAULT_NEW_TOKENS
 from ...engine.files import write_bytes
-from ..chat import Messages, answer_batch, prompt_ids
+from ...engine.prompts.conversation import prompt_ids
+from ..chat import Messages, answer_batch
 from ..chunks import consecutive, in_chunks, read_chunks
 from ..console import processes, progress, warn
 from ..migrations import PromptFiles, open_batch_run

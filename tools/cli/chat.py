@@ -4,7 +4,8 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-from ..chat import MAX_CHARACTERS, check_length, user
+from ...engine.prompts.text import MAX_CHARACTERS, check_length
+from ..chat import user
 from .answering import generate_options, load_model_and_tokenizer, print_reply, system_turns
 from .streams import read_lines
 

@@ -5,7 +5,8 @@ from argparse import Namespace
 from typing import Any
 
 from ...engine.images import read_image
-from ..chat import MAX_CHARACTERS, check_length, check_text, user
+from ...engine.prompts.text import MAX_CHARACTERS, check_length, check_text
+from ..chat import user
 from ..text import decode_text
 from .answering import generate_options, load_model_and_tokenizer, print_reply, system_turns
 from .batch import answer_file

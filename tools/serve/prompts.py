@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..chat import check_text, message_ends
-from ..images import check_sight, with_images
+from ...engine.prompts.conversation import message_ends
+from ...engine.prompts.images import check_sight, with_images
+from ...engine.prompts.text import check_text
 from .errors import blaming
 from .memory import Reservation
 from .pictures import read_pictures

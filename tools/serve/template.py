@@ -4,7 +4,10 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-from ..chat import BrokenTemplateError, Messages, prompt_ids, trusted, user
+from ...engine.prompts.chat_template import BrokenTemplateError
+from ...engine.prompts.control_tokens import trusted
+from ...engine.prompts.conversation import prompt_ids
+from ..chat import Messages, user
 from .calls.base import Syntax, ToolCall, to_json
 from .calls.json_syntax import JsonSyntax
 from .calls.python_syntax import PythonSyntax

@@ -11,10 +11,12 @@ from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
-from ..chat import NO_THINK_IGNORED, answer_batch, answer_ids, eos_ids, honours_no_think, prompt_ids, user
+from ...engine.prompts.conversation import answer_ids, prompt_ids
+from ...engine.prompts.images import showing
+from ..chat import NO_THINK_IGNORED, answer_batch, eos_ids, honours_no_think, user
 from ..chunks import in_chunks
 from ..console import warn
-from ..images import Scene, showing
+from ..images import Scene
 from ..records import Record
 from ..workspace import Run
 from .example import Example

@@ -8,7 +8,8 @@ from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
-from ..chat import Messages, prompt_ids, user
+from ...engine.prompts.conversation import prompt_ids
+from ..chat import Messages, user
 
 OPENERS = (
     *("What", "How", "Why", "Explain", "Describe", "Compare", "List", "Can you", "Imagine you are", "Pretend to be"),

@@ -3,7 +3,8 @@
 import random
 from dataclasses import dataclass
 
-from diffusion_lfm.engine.structure.guides import Guide, make_guide
+from diffusion_lfm.engine.structure.base import Guide
+from diffusion_lfm.engine.structure.guides import make_guide
 from diffusion_lfm.engine.structure.scaffold import parse_scaffold
 from helpers import EOS, VOCABULARY
 
