@@ -18,6 +18,7 @@ class PastCall:
 
     id: str | None
     call: ToolCall
+    raw_arguments: str | None = None  # Arguments that are no JSON object stay this text, and `call` then has none.
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Function:
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None  # If true, a schema that can't be enforced is refused. Otherwise it is loosened.
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Conversation:
     functions: Sequence[Function] = ()
     tool_choice: ToolChoice = ToolChoice()
     variables: Mapping[str, Any] = field(default_factory=dict)
+    thinking: bool | None = None  # It turns the model's reasoning on or off. None leaves that to the template.
+    continues: bool = False  # The last turn is the assistant's, and the answer continues it.
 
     @property
     def images(self) -> list[Image]:
