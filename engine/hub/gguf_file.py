@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..extras import require
+from .gguf_types import TensorType
 
+MAGIC = b"GGUF"
 HEADER_LIMIT = 64 << 20
 """The most bytes that a header may take. A vocabulary of 128,000 tokens takes 8 MB."""
 MAX_ENTRIES = 1 << 16
@@ -30,6 +31,7 @@ _STRING = 8
 _ARRAY = 9
 _STRING_LENGTH = struct.Struct("<Q")
 _REQUIRED = object()
+_SPLIT_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 
 
 class GGUFError(Exception):
@@ -50,6 +52,19 @@ def is_gguf(name: str | Path) -> bool:
     return str(name).lower().endswith(".gguf")
 
 
+def split_names(name: str) -> list[str]:
+    """Name all the splits that one belongs to, as llama-gguf-split does. A whole file's name gives only itself."""
+    match = _SPLIT_NAME.fullmatch(name)
+    if match is None or not 1 <= int(match["number"]) <= int(match["count"]):
+        return [name]
+    numbers = range(1, int(match["count"]) + 1)
+    return [f"{match['stem']}-{number:05d}-of-{match['count']}{match['suffix']}" for number in numbers]
+
+
+def first_split(name: str) -> str:
+    return split_names(name)[0]
+
+
 def check_whole(name: str, parts: int = 1) -> None:
     """Refuse one part of a split file, which is known by its name or by the number of parts in its header."""
     if parts > 1 or re.search(r"-\d{5}-of-(?!00001)\d{5}\.gguf$", name):
@@ -60,10 +75,11 @@ def check_whole(name: str, parts: int = 1) -> None:
 class StoredTensor:
     """Where a tensor lies in its file, and in which type."""
 
-    type: Any  # a gguf.GGMLQuantizationType
+    type: TensorType
     shape: tuple[int, ...]  # in torch's order, which is the reverse of the file's
     start: int
     size: int  # in bytes
+    path: Path | None = None  # of the file, or of the split that holds this tensor
 
 
 @dataclass(frozen=True)
@@ -180,7 +196,7 @@ def _parse(path: Path, cursor: _Cursor, file_size: int) -> Header:
     alignment = header.positive("general.alignment", int, _DEFAULT_ALIGNMENT)
     if alignment % 8:
         raise damaged(f"general.alignment is {alignment}")
-    header.tensors.update(_locate(entries, cursor.position, alignment, file_size))
+    header.tensors.update(_locate(path, entries, cursor.position, alignment, file_size))
     return header
 
 
@@ -193,13 +209,15 @@ def _read_entry(cursor: _Cursor) -> _TensorEntry:
     return _TensorEntry(offset, name, tuple(reversed(shape)), type_number)
 
 
-def _locate(entries: list[_TensorEntry], header_end: int, alignment: int, file_size: int) -> dict[str, StoredTensor]:
+def _locate(
+    path: Path, entries: list[_TensorEntry], header_end: int, alignment: int, file_size: int
+) -> dict[str, StoredTensor]:
     """Each tensor must start at the first aligned byte after the one before it, and end within the file."""
     tensors: dict[str, StoredTensor] = {}
     data_start = _round_up(header_end, alignment)
     end = data_start
     for entry in sorted(entries):
-        tensor = _stored_tensor(entry, data_start)
+        tensor = _stored_tensor(path, entry, data_start)
         if tensor.start != _round_up(end, alignment) or entry.name in tensors:
             raise damaged(f"{entry.name} does not follow the tensor before it, or comes twice")
         end = tensor.start + tensor.size
@@ -213,15 +231,14 @@ def _round_up(position: int, alignment: int) -> int:
     return (position + alignment - 1) // alignment * alignment
 
 
-def _stored_tensor(entry: _TensorEntry, data_start: int) -> StoredTensor:
-    gguf = require("gguf", "gguf")
-    if entry.type_number not in gguf.GGML_QUANT_SIZES:
+def _stored_tensor(path: Path, entry: _TensorEntry, data_start: int) -> StoredTensor:
+    try:
+        tensor_type = TensorType(entry.type_number)
+    except ValueError:
         raise GGUFError(
-            f"{entry.name} has the unknown type {entry.type_number}. Upgrade gguf, or use a Q4_0, Q8_0 or Q4_K_M file."
-        )
-    tensor_type = gguf.GGMLQuantizationType(entry.type_number)
-    block_size, block_bytes = gguf.GGML_QUANT_SIZES[tensor_type]
-    if 0 in entry.shape or entry.shape[-1] % block_size:
+            f"{entry.name} has the unknown type {entry.type_number}. Use a Q4_0, Q8_0 or Q4_K_M file."
+        ) from None
+    if 0 in entry.shape or entry.shape[-1] % tensor_type.block_size:
         raise damaged(f"{entry.name} has the shape {entry.shape}, which {tensor_type.name} can't hold")
-    size = math.prod(entry.shape) // block_size * block_bytes
-    return StoredTensor(tensor_type, entry.shape, data_start + entry.offset, size)
+    size = math.prod(entry.shape) // tensor_type.block_size * tensor_type.block_bytes
+    return StoredTensor(tensor_type, entry.shape, data_start + entry.offset, size, path)

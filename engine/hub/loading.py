@@ -22,7 +22,7 @@ from .gguf_tokenizer import read_tokenizer
 from .gguf_weights import read_model
 from .load_options import SHARED_HUB_OPTIONS, allows_cpu_only, refuse_unused, take_dtype
 from .quantizer import check_quantizable
-from .repository_files import UnusableFileError, find_file, weight_files
+from .repository_files import UnusableFileError, find_file, looks_like_path, weight_files
 from .tokenizer import load_processor, load_tokenizer
 
 _GGUF_STAMP = "gguf:"
@@ -97,7 +97,7 @@ class Source:
         path = Path(self.name).expanduser()
         if path.is_file():
             raise UnusableFileError("It is a file, and not a .gguf file. Give the folder that holds its config.json.")
-        if not path.is_dir() and (_looks_like_path(self.name) or len(path.parts) > 2):
+        if not path.is_dir() and (looks_like_path(self.name) or len(path.parts) > 2):
             raise UnusableFileError("There is no such folder. Give its path, or on the Hub owner/repository.")
 
     def whole_config(self) -> Any:
@@ -192,7 +192,7 @@ class GGUFSource(Source):
         path = Path(self.name)
         if path.is_file():
             return path
-        if self.name.count("/") >= 2 and not _looks_like_path(self.name) and not path.parent.is_dir():
+        if self.name.count("/") >= 2 and not looks_like_path(self.name) and not path.parent.is_dir():
             owner, repository, file_name = self.name.split("/", 2)
             with self._explained():
                 downloaded = find_file(f"{owner}/{repository}", file_name, self.hub)
@@ -243,7 +243,3 @@ class GGUFSource(Source):
             model = read_model(header, read_config(header), attn_implementation=attention)
         model.name_or_path = model.config.name_or_path = self.name
         return model
-
-
-def _looks_like_path(name: str) -> bool:
-    return name.startswith(("/", ".", "~")) or Path(name).is_absolute()
