@@ -5,7 +5,6 @@ text, so a draft and its verification share it. "The draft is what the backbone 
 decoding alike, and a seed gives the same text whatever was drafted.
 """
 
-import hashlib
 import math
 from collections.abc import Sequence
 from itertools import islice
@@ -15,14 +14,12 @@ import torch
 from torch import Tensor
 
 from ..backends.ops import argmax
+from ..model.noise import gumbel_rows, noise_key
 from .params import SamplingParams
 from .processors import apply_cutoffs
 
 LEAST_TEMPERATURE = 1e-30
 """A smaller one could round to zero in fp32."""
-
-LEAST_UNIFORM = 1e-20
-"""A uniform draw of zero would make the noise infinite."""
 
 
 def not_finite() -> RuntimeError:
@@ -78,7 +75,7 @@ class Sampler:
     """One sequence's way of picking tokens. A temperature of 0 is greedy.
 
     Its randomness depends only on `seed` and `stream`, which tells apart the sequences that share a seed. Each pick
-    names the draw whose noise it uses: for the exact methods that is the token's position in the answer.
+    names the position whose noise it uses: for the exact methods that is the token's position in the answer.
     """
 
     def __init__(
@@ -91,36 +88,15 @@ class Sampler:
         self.params = params or SamplingParams()
         self.temperature = 0.0 if self.params.top_k == 1 else temperature
         self._asked_temperature = temperature
-        self._key = f"{seed} {stream}"
-        self._noise: dict[int, Tensor] = {}
+        self.key = noise_key(seed, stream)
 
-    def noise(self, draw: int, size: int, device: torch.device) -> Tensor:
-        """The Gumbel noise [size] of draw number `draw`. It is kept until a pick is past it."""
-        if draw not in self._noise:
-            self._make_noise([draw], size, device)
-        return self._noise[draw]
+    def forget(self) -> None:
+        """The noise is no longer stored, so there is nothing to free."""
 
-    def _make_noise(self, draws: list[int], size: int, device: torch.device) -> None:
-        uniform = torch.empty(len(draws), size, dtype=torch.float32, device=device)
-        generator = torch.Generator(device)
-        for draw, row in zip(draws, uniform, strict=True):
-            digest = hashlib.blake2b(f"{self._key} {draw}".encode(), digest_size=7).digest()
-            row.uniform_(generator=generator.manual_seed(int.from_bytes(digest, "little")))
-        gumbel = uniform.clamp_min_(LEAST_UNIFORM).log_().neg_().log_().neg_()
-        self._noise.update(zip(draws, gumbel, strict=True))
-
-    def forget(self, before: float = math.inf) -> None:
-        """Free the noise of the draws before this one."""
-        self._noise = {draw: noise for draw, noise in self._noise.items() if draw >= before}
-
-    def _add_noise(self, scores: Tensor, draws: Sequence[int]) -> Tensor:
-        self.forget(min(draws))
-        missing = sorted(set(draws) - self._noise.keys())
-        if missing:
-            self._make_noise(missing, scores.shape[1], scores.device)
+    def _add_noise(self, scores: Tensor, positions: Sequence[int]) -> Tensor:
         scaled = (scores - scores.amax(dim=1, keepdim=True)) / max(self.temperature, LEAST_TEMPERATURE)
         apply_cutoffs(scaled, self.params)
-        return scaled + torch.stack([self._noise[draw] for draw in draws])
+        return scaled + gumbel_rows(self.key, positions, scores.shape[1], scores.device)
 
     def reported_scores(self, scores: Tensor) -> Tensor:
         """The scores [n, vocabulary] as transformers reports them: when sampling, scaled and cut off."""
@@ -131,10 +107,15 @@ class Sampler:
         return scaled
 
     def picks(
-        self, logits: Tensor, scores: Tensor, draws: Sequence[int], logprobs: bool = False, measure: str | None = None
+        self,
+        logits: Tensor,
+        scores: Tensor,
+        positions: Sequence[int],
+        logprobs: bool = False,
+        measure: str | None = None,
     ) -> Tensor:
-        """A table [n, 5] of `Pick`s. `scores` are the logits [n, vocabulary] after bans, and each row has a draw."""
-        tokens = argmax(self._add_noise(scores, draws) if self.temperature else scores)
+        """A table [n, 5] of `Pick`s. `scores` are the logits [n, vocabulary] after bans, at `positions`."""
+        tokens = argmax(self._add_noise(scores, positions) if self.temperature else scores)
         score = scores.gather(1, tokens)
         logprob = logits.gather(1, tokens) - logits.logsumexp(dim=1, keepdim=True) if logprobs else score
         sureness = confidence(scores, tokens, measure) if measure else score

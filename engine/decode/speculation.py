@@ -202,11 +202,10 @@ class Speculation(DecodingMethod[Draft]):
         if options.pacing:
             draft.floor = floor
             draft.spare = ALTERNATIVES if self.backend.reads_trees else 0
-        if sampler.temperature:
-            vocab_size = self.backend.backbone.config.vocab_size
-            device = self.backend.device
-            draft.temperature = sampler.temperature
-            draft.noise = lambda offset: sampler.noise(len(answer) + offset, vocab_size, device)
+        draft.temperature = sampler.temperature
+        draft.vocab_size = self.backend.backbone.config.vocab_size
+        draft.key = sampler.key
+        draft.position = len(answer)
         if options.sampling.bans:
             draft.banned = lambda drafted: sequence.banned_repeats(answer + drafted, [MASK], 0)
         return draft

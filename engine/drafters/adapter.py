@@ -14,7 +14,7 @@ from ..model.cues import MATCH_LENGTHS, Cue, as_text, copy_cues, next_cues
 from ..model.denoiser import DENOISED, TARGET_TEMPERATURE, Denoiser, Network
 from ..model.description import Norm
 from .base import Drafter
-from .draft import Draft, rank, sampling_inputs
+from .draft import Draft, noise_for, rank, sampling_draws
 from .pacing import DraftCosts, Pacer
 
 DEVICE_STEPS = 6
@@ -127,7 +127,7 @@ class AdapterDrafter(Drafter):
             recent = draft.context[MATCH_LENGTHS[-1] - DEVICE_SEARCH_LENGTH :]  # `next_cues` needs masks in front
             text[-len(recent) :] = recent
         inputs = _last_states(batch), upload(list(rows.values()), device), upload(texts, device)
-        sampling = sampling_inputs(drafts, DEVICE_STEPS, device, TARGET_TEMPERATURE)
+        sampling = sampling_draws(drafts, DEVICE_STEPS, device, TARGET_TEMPERATURE)
         (blocks,) = self.backend.run(self._draft_blocks, batch, *inputs, *sampling)
         for draft, block in zip(drafts, blocks.tolist(), strict=True):
             draft.steps = DEVICE_STEPS
@@ -140,7 +140,7 @@ class AdapterDrafter(Drafter):
         rows: Tensor,
         texts: Tensor,
         scales: Tensor | None = None,
-        noise: Tensor | None = None,
+        draws: Tensor | None = None,
     ) -> tuple[Tensor]:
         """Denoise, and step the head along its best tokens. Returns candidates [drafts, DEVICE_STEPS, 2, k]."""
         states = self._denoising_pass(layout, last_states)[0][rows]
@@ -149,9 +149,9 @@ class AdapterDrafter(Drafter):
             cues = next_cues(texts)
             logits = self.network.logits(states[:, min(step, DENOISED - 1)], cues)
             ids = self.network.tokens(cues)
-            if scales is not None and noise is not None:
+            if scales is not None and draws is not None:
                 logits *= scales
-                logits[:, :-1] += noise[:, step].gather(1, ids)
+                logits[:, :-1] += noise_for(draws[:, step], ids)
             candidates = rank(logits, ids)
             block.append(candidates)
             best_tokens = candidates[:, 0, :1].long()

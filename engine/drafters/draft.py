@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..model.batch import ROOT, upload
 from ..model.cache import SequenceCache
+from ..model.noise import draw_at, gumbel_tensor
 from ..structure.base import Guide
 from .history import History
 from .memory import Probabilities
@@ -28,6 +29,8 @@ BASE_CONFIDENCE = 0.45
 CARRIED_CONFIDENCE = 0.45
 """A guess's confidence is typically BASE_CONFIDENCE, plus this share of the confidence of the guess before it."""
 MIN_TEMPERATURE = 1e-3
+NO_DRAW = 0
+"""In a tensor of draws, this stands for a greedy draft."""
 
 Candidates = Sequence[Sequence[float]]
 """Two rows for one canvas position: the likeliest tokens, best first, and their confidences. Tokens may be floats."""
@@ -52,8 +55,10 @@ class Draft:
     history: History | None = None
 
     # What verifying will go by, so that the drafter can too:
-    temperature: float = 0.0
-    noise: Callable[[int], Tensor] | None = None  # the Gumbel noise [vocabulary] at a depth
+    temperature: float = 0.0  # 0 is greedy, and then there is no noise
+    key: int = 0  # of the sequence's noise
+    position: int = 0  # of the first drafted token, in the answer
+    vocab_size: int = 0
     guide: Guide | None = None  # a copy, which the draft may advance
     banned: Callable[[list[int]], Collection[int]] | None = None  # the tokens that can't follow these drafted ones
     eos: Collection[int] = ()
@@ -97,6 +102,10 @@ class Draft:
     def expected_reach_probabilities(self) -> list[float]:
         """An estimate for the line's next three guesses, which one more step of a head would add or lead to."""
         return [self.line_probability * self.expected_confidence**ahead for ahead in (1, 2, 3)]
+
+    def draw(self, depth: int) -> int:
+        """Return the draw whose noise decides the token after `depth` drafted ones."""
+        return draw_at(self.key, self.position + depth)
 
     def branches(self) -> list[str]:
         """Return the root's empty branch, and then each node's."""
@@ -202,9 +211,9 @@ class Draft:
         `ids` has the tokens of the first classes. Any further class stands for no single token.
         """
         token_logits = logits[: len(ids)]
-        if self.noise:
+        if self.temperature:
             logits *= self.logit_scale(trained_temperature)
-            token_logits += self.noise(len(self.line))[ids]
+            token_logits += gumbel_tensor(upload([self.draw(len(self.line))], ids.device), ids)
         forbidden = self.guide.forbidden() if self.guide else None
         if forbidden is not None:
             token_logits.masked_fill_(forbidden.to(logits.device)[ids], -math.inf)
@@ -212,7 +221,7 @@ class Draft:
 
     def logit_scale(self, trained_temperature: float) -> float:
         """Return the factor that brings a drafter's logits to the sequence's temperature."""
-        return trained_temperature / max(self.temperature, MIN_TEMPERATURE) if self.noise else 1.0
+        return trained_temperature / max(self.temperature, MIN_TEMPERATURE) if self.temperature else 1.0
 
 
 def rank(logits: Tensor, ids: Tensor | None = None) -> Tensor:
@@ -225,20 +234,30 @@ def rank(logits: Tensor, ids: Tensor | None = None) -> Tensor:
     return torch.stack([tokens.float(), top.values], dim=-2)
 
 
-def sampling_inputs(
+def sampling_draws(
     drafts: Sequence[Draft], positions: int, device: torch.device, trained_temperature: float = 1.0
 ) -> tuple[Tensor, ...]:
-    """Return the scales [drafts, 1] and the noise [drafts, positions, vocabulary] for the drafts' logits.
+    """Return the scales [drafts, 1] for the drafts' logits, and their draws [drafts, positions] for `noise_for`.
 
     If all drafts are greedy, the tuple is empty.
     """
-    noises = {}
-    for draft in drafts:
-        if draft.noise:
-            noises[draft] = torch.stack([draft.noise(depth) for depth in range(positions)])
-    if not noises:
+    if not any(draft.temperature for draft in drafts):
         return ()
-    any_noise = next(iter(noises.values()))
-    noise = torch.stack([noises[draft] if draft.noise else torch.zeros_like(any_noise) for draft in drafts])
     scales = upload([[draft.logit_scale(trained_temperature)] for draft in drafts], device, "float32")
-    return scales, noise
+    draws = [[draft.draw(depth) if draft.temperature else NO_DRAW for depth in range(positions)] for draft in drafts]
+    return scales, upload(draws, device)
+
+
+def noise_for(draws: Tensor, tokens: Tensor) -> Tensor:
+    """Return the noise [..., n] of `tokens` [..., n] under `draws` [...]. A greedy draft's is zero."""
+    draws = draws[..., None]
+    return gumbel_tensor(draws, tokens).masked_fill_(draws == NO_DRAW, 0)
+
+
+def sampling_inputs(drafts: Sequence[Draft], positions: int, device: torch.device) -> tuple[Tensor, ...]:
+    """Do as `sampling_draws`, but give the noise [drafts, positions, vocabulary] in place of the draws."""
+    sampling = sampling_draws(drafts, positions, device)
+    if not sampling:
+        return ()
+    scales, draws = sampling
+    return scales, noise_for(draws, torch.arange(drafts[0].vocab_size, device=device))

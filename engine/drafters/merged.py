@@ -28,7 +28,7 @@ class MergedDrafter(Drafter):
         all_logits = self.backend.logits(self._denoise(drafts))
         candidates = []
         for draft, logits in zip(drafts, all_logits.split([draft.limit for draft in drafts]), strict=True):
-            if draft.noise:
+            if draft.temperature:
                 scales, noise = sampling_inputs([draft], draft.limit, self.backend.device)
                 logits = logits * scales + noise[0]
             candidates.append(rank(logits))

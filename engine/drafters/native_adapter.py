@@ -131,7 +131,7 @@ class NativeAdapterDrafter(AdapterDrafter):
 
     def _run_head(self, states: Tensor, rows: dict[Draft, list[int]], pacer: Pacer) -> None:
         """Grow greedy trees in C. Noise, a guide or a single line needs Python at each step."""
-        if any(draft.noise or draft.guide or not draft.spare for draft in rows):
+        if any(draft.temperature or draft.guide or not draft.spare for draft in rows):
             super()._run_head(states, rows, pacer)
             return
         trees = (abi.Tree * len(rows))()

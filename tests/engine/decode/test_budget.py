@@ -33,7 +33,6 @@ def held_bytes(scheduler, sequences):
     """Counted from the tensors themselves."""
     caches = [sequence.cache for sequence in sequences if sequence.cache] + scheduler.prefixes.caches
     tensors = [tail for cache in caches for tail in cache.conv_checkpoints.values()]
-    tensors += [noise for sequence in sequences for noise in sequence.sampler._noise.values()]
     return scheduler.pool.nbytes + sum({id(tensor): tensor.nbytes for tensor in tensors}.values())
 
 
