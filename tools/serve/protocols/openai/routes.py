@@ -2,8 +2,8 @@
 
 from ...request import Request
 from ..base import Json, ModelCard, Protocol, Writer, validate
+from .answers import ChatWriter, CompletionWriter, error_body
 from .requests import ChatBody, CompletionBody
-from .responses import ChatWriter, CompletionWriter, error_body
 
 
 def _chat(fields: Json, card: ModelCard) -> tuple[Request, Writer]:
