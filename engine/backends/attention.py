@@ -1,5 +1,7 @@
 """Attention over the KV slots of a pool: the whole batch padded into one call, or each segment in a call of its own."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -20,6 +22,13 @@ CPU_CALL_COST = 1500
 ACCELERATOR_CALL_COST = 200_000
 
 
+class Reach(NamedTuple):
+    """How far a query sees, as in `AttentionShape`. None is no limit."""
+
+    window: int | None
+    forward_window: int | None = None
+
+
 class Group:
     """The segments from number `first` up to `stop`, whose queries form one padded grid [segments, width]."""
 
@@ -38,7 +47,7 @@ class Group:
         self.positions = self.pad(layout.positions[self.rows])
         key_count = max(batch.ends[first:stop]) if batch else None
         self.keys = layout.keys[:, first:stop, :key_count]
-        self._masks: dict[tuple[int | None, torch.dtype, int], Tensor] = {}
+        self._masks: dict[tuple[Reach, torch.dtype, int], Tensor] = {}
 
         # A single segment may be able to do without gathering its keys, or even without a mask.
         self.span: range | None = None  # KV slots that hold all its keys and few others
@@ -79,30 +88,32 @@ class Group:
         keys, values = entries.chunk(2, dim=1)
         return keys, values
 
-    def mask(self, window: int | None, dtype: torch.dtype, repeats: int = 1) -> Tensor:
+    def mask(self, reach: Reach, dtype: torch.dtype, repeats: int = 1) -> Tensor:
         """Return the mask [segments, 1, width * repeats, keys] for the keys as `read` orders them.
 
         It is additive, because eager attention misreads a boolean one.
         """
-        if (window, dtype, repeats) not in self._masks:
-            visible = self._visible(window)
+        if (reach, dtype, repeats) not in self._masks:
+            visible = self._visible(reach)
             mask = torch.full_like(visible, torch.finfo(dtype).min, dtype=dtype).masked_fill_(visible, 0)
-            self._masks[window, dtype, repeats] = mask[:, None, :, None].expand(-1, 1, -1, repeats, -1).flatten(2, 3)
-        return self._masks[window, dtype, repeats]
+            self._masks[reach, dtype, repeats] = mask[:, None, :, None].expand(-1, 1, -1, repeats, -1).flatten(2, 3)
+        return self._masks[reach, dtype, repeats]
 
-    def _visible(self, window: int | None) -> Tensor:
+    def _visible(self, reach: Reach) -> Tensor:
         """Return whether each query sees each key, [segments, width, keys]."""
         kv_slots, seen_from, seen_until, key_positions = self.keys[:, :, None, :]
         ranks = self.ranks[..., None]
         visible = (seen_from <= ranks) & (ranks < seen_until)
-        if window is not None:
-            visible &= key_positions > self.positions[..., None] - window
+        if reach.window is not None:
+            visible &= key_positions > self.positions[..., None] - reach.window
+        if reach.forward_window is not None:
+            visible &= key_positions < self.positions[..., None] + reach.forward_window
         if self.span and not self.in_order:
             over_span = visible.new_zeros(1, self.width, len(self.span))
             visible = over_span.index_copy_(2, kv_slots.flatten() - self.span.start, visible)
         return visible
 
-    def attend(self, queries: Tensor, store: Tensor, window: int | None) -> Tensor:
+    def attend(self, queries: Tensor, store: Tensor, reach: Reach) -> Tensor:
         """Attend with queries [rows, heads, head_dim], and return [rows, heads * head_dim]."""
         keys, values = self.read(store)
         if store.device != queries.device:  # a drafter reads the keys of a backbone that is split over devices
@@ -111,11 +122,11 @@ class Group:
         _, heads, head_dim = queries.shape
         grid = queries if self.grid_indices is None else self.pad(queries)
         grid = grid.view(self.count, self.width, heads, head_dim)
-        needs_mask = self.needs_mask or (window is not None and self.keys.shape[2] > window)
+        needs_mask = self.needs_mask or (reach.window is not None and self.keys.shape[2] > reach.window)
         if self.width == 1 or (needs_mask and self.width <= MAX_FOLDED_ROWS):
-            mixed = self._attend_folded(grid, keys, values, window, needs_mask)
+            mixed = self._attend_folded(grid, keys, values, reach, needs_mask)
         elif needs_mask:
-            mixed = self._attend_repeated(grid, keys, values, window)
+            mixed = self._attend_repeated(grid, keys, values, reach)
         else:
             mixed = F.scaled_dot_product_attention(grid.transpose(1, 2), keys, values, is_causal=True, enable_gqa=True)
         mixed = mixed.transpose(1, 2).reshape(self.count * self.width, -1)
@@ -123,21 +134,21 @@ class Group:
 
     # Two ways to avoid `enable_gqa`, which together with a mask makes CUDA fall back to its slowest kernel.
 
-    def _attend_folded(self, grid: Tensor, keys: Tensor, values: Tensor, window: int | None, masked: bool) -> Tensor:
+    def _attend_folded(self, grid: Tensor, keys: Tensor, values: Tensor, reach: Reach, masked: bool) -> Tensor:
         """Treat the heads that share keys as more rows of one head."""
         count, width, heads, head_dim = grid.shape
         kv_heads = keys.shape[1]
         folded = grid.view(count, width, kv_heads, -1).transpose(1, 2).reshape(count, kv_heads, -1, head_dim)
-        mask = self.mask(window, keys.dtype, heads // kv_heads) if masked else None
+        mask = self.mask(reach, keys.dtype, heads // kv_heads) if masked else None
         return F.scaled_dot_product_attention(folded, keys, values, mask).reshape(count, kv_heads, width, -1)
 
-    def _attend_repeated(self, grid: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
+    def _attend_repeated(self, grid: Tensor, keys: Tensor, values: Tensor, reach: Reach) -> Tensor:
         """Give each head a copy of its keys and values."""
         repeats = grid.shape[2] // keys.shape[1]
         if repeats > 1:
             keys = keys.repeat_interleave(repeats, dim=1)
             values = values.repeat_interleave(repeats, dim=1)
-        return F.scaled_dot_product_attention(grid.transpose(1, 2), keys, values, self.mask(window, keys.dtype))
+        return F.scaled_dot_product_attention(grid.transpose(1, 2), keys, values, self.mask(reach, keys.dtype))
 
 
 def is_ragged(layout: Layout) -> bool:
@@ -158,9 +169,9 @@ def _group_segments(layout: Layout) -> list[Group]:
     return [Group(layout, 0, count)]
 
 
-def attend(queries: Tensor, store: Tensor, layout: Layout, window: int | None) -> Tensor:
+def attend(queries: Tensor, store: Tensor, layout: Layout, reach: Reach) -> Tensor:
     """Turn queries [rows, heads, head_dim] into [rows, heads * head_dim]. The rows' keys must be in `store` already."""
     groups = layout.shared("groups", lambda: _group_segments(layout))
     if len(groups) == 1:
-        return groups[0].attend(queries, store, window)
-    return torch.cat([group.attend(queries[group.rows], store, window) for group in groups])
+        return groups[0].attend(queries, store, reach)
+    return torch.cat([group.attend(queries[group.rows], store, reach) for group in groups])

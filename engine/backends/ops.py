@@ -12,7 +12,7 @@ from ..model.architecture import AttentionShape
 from ..model.batch import Layout
 from ..model.description import Norm, Projection
 from ..model.rotary import Rotary
-from .attention import attend
+from .attention import Reach, attend
 
 Function = Callable[[Tensor], Tensor]
 Step = Callable[[Tensor, Layout], Tensor]
@@ -148,9 +148,10 @@ class Ops:
     def attention(self, shape: AttentionShape, rotary: Rotary, head_norm: Norm | None = None) -> Step:
         """Build the step that does `placement` and then attends. It returns [rows, heads * head_dim]."""
         place = self.placement(shape, rotary, head_norm)
+        reach = Reach(shape.window, shape.forward_window)
 
         def step(qkv: Tensor, layout: Layout) -> Tensor:
             queries = place(qkv, layout)
-            return attend(queries, layout.pool.stores[shape.layer], layout, shape.window)
+            return attend(queries, layout.pool.stores[shape.layer], layout, reach)
 
         return step

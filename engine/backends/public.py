@@ -16,7 +16,7 @@ from ..model.architecture import declared
 from ..model.backbone import Backbone
 from ..model.batch import Batch, ForwardOutput, Layout, Segment
 from ..model.cache import KVPool
-from .attention import Group
+from .attention import Group, Reach
 from .base import Backend, PassCosts
 from .layers import Probe
 from .ops import Function, Ops
@@ -130,7 +130,7 @@ class CachedBackend(Backend):
     def _masks(self, grid: Group) -> Any:
         """Return the attention mask, or one for each kind of layer if the backbone tells kinds apart."""
         backbone = self.backbone
-        masks = {shape.kind: grid.mask(shape.window, backbone.dtype) for shape in backbone.attentions.values()}
+        masks = {shape.kind: grid.mask(Reach(shape.window), backbone.dtype) for shape in backbone.attentions.values()}
         if not declared(backbone.config, "layer_types"):
             return next(iter(masks.values()))
         # Segments are padded on the right, where a causal convolution never looks, so it needs no mask.

@@ -25,6 +25,7 @@ class AttentionShape:
     head_dim: int
     window: int | None  # how many tokens a query sees, itself included, if the layer has a sliding window
     rotary: bool = True  # False where the layer applies no rotary embedding to its queries and keys
+    forward_window: int | None = None  # how many positions of a canvas a query sees from its own on; 1 is causal
 
 
 @cache

@@ -134,6 +134,7 @@ class Builder:
             kv_heads=shape.kv_heads,
             head_dim=shape.head_dim,
             window=shape.window or 0,
+            forward_window=shape.forward_window or 0,
             rotary=shape.rotary,
             gated=mixer.gate is not None,
             store_index=shapes.index(shape),

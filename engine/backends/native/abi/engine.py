@@ -34,6 +34,7 @@ Attention = struct(
     kv_heads=Size,
     head_dim=Size,
     window=Size,
+    forward_window=Size,
     rotary=Size,
     gated=Size,
     store_index=Size,

@@ -16,12 +16,13 @@ typedef struct {
     int64_t heads;
     int64_t kv_heads;
     int64_t head_dim;
-    int64_t window;       /* How many positions a token sees, itself included. 0 means all. */
-    int64_t rotary;       /* If 0, queries and keys get no rotary embedding. */
-    int64_t gated;        /* If set, each head's output is scaled by the sigmoid of the layer's `gate`. */
-    int64_t store_index;  /* Which of `Batch.stores` holds this layer's keys and values. */
-    int64_t angles_index; /* Which of `Batch.angles` rotates them, if `rotary`. */
-    Norm head_norm;       /* For queries and keys. Its weight is [heads + kv_heads][head_dim]. */
+    int64_t window;         /* How many positions a token sees, itself included. 0 means all. */
+    int64_t forward_window; /* How many positions of a canvas a token sees from its own on. 0 means all. */
+    int64_t rotary;         /* If 0, queries and keys get no rotary embedding. */
+    int64_t gated;          /* If set, each head's output is scaled by the sigmoid of the layer's `gate`. */
+    int64_t store_index;    /* Which of `Batch.stores` holds this layer's keys and values. */
+    int64_t angles_index;   /* Which of `Batch.angles` rotates them, if `rotary`. */
+    Norm head_norm;         /* For queries and keys. Its weight is [heads + kv_heads][head_dim]. */
 } Attention;
 
 /* LFM's short convolution, which has a kernel for each channel. */

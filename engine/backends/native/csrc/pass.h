@@ -66,5 +66,8 @@ void attend(Pass *pass);
 void convolve(Pass *pass);
 void mix_experts(Pass *pass);
 
+/* The first step of `attend`: project the rows, and store their keys and values. */
+void project_and_store(Pass *pass);
+
 /* The scratch memory that one thread needs to attend to a segment of so many keys. */
 int64_t attention_bytes(const Attention *attention, int64_t keys);
