@@ -19,11 +19,11 @@ from .backends.public import CachedBackend, ReferenceBackend
 from .backends.selftest import TEXT, Check, SelfTest, SelfTestReport
 from .backends.torch_backend import TorchBackend
 from .decode.method import Engine
-from .decode.options import ModelLimits
+from .decode.options import DEFAULT_UNIFORM_STEPS, ModelLimits
 from .drafters.timing import calibrate
 from .hub.drafters.adapter import build_adapter
 from .hub.drafters.base import LoadedDrafter
-from .model.architecture import context_length
+from .model.architecture import context_length, uniform_diffusion
 from .model.backbone import Backbone
 from .model.denoiser import Denoiser
 from .model.vision import NO_VISION_ENCODER, Vision, is_vision_model
@@ -68,7 +68,7 @@ class Parts:
         elif self.mask_embedding is not None:
             kind = "merged"
         text_config = self.causal_model.config.get_text_config()
-        return ModelLimits(
+        limits = ModelLimits(
             kind=kind,
             vocab_size=text_config.vocab_size,
             hidden_size=text_config.hidden_size,
@@ -78,6 +78,12 @@ class Parts:
             prefix_window=config.prefix_window,
             trained_block_size=self.denoiser.shape.max_block_size if self.denoiser else None,
             draft_length=self.drafter.length,
+        )
+        plan = uniform_diffusion(text_config)
+        if plan is None:
+            return limits
+        return replace(
+            limits, kind="uniform", block_size=plan.block_size, steps=DEFAULT_UNIFORM_STEPS, prefix_window=None
         )
 
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
-from .plans import LayerPlan
+from .plans import LayerPlan, UniformDiffusionPlan
 
 
 class GGUFMetadata(Protocol):
@@ -59,6 +59,10 @@ class Architecture(ABC):
     @abstractmethod
     def layer(self, config: Any, index: int) -> LayerPlan:
         """What the layer of this index is made of."""
+
+    def uniform_diffusion(self, config: Any) -> UniformDiffusionPlan | None:
+        """How the model denoises random tokens, or None if it predicts each next token, as most do."""
+        return None
 
     def rotary_name(self, decoder: Any) -> str:
         """The name of the decoder's module that computes the rotary angles."""

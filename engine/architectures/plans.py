@@ -93,3 +93,30 @@ class LayerPlan:
         if isinstance(self.mixer, AttentionPlan) and self.mixer.query_norm:
             paths += [f"{self.mixer.module}.{name}" for name in (self.mixer.query_norm, self.mixer.key_norm)]
         return [path for path in paths if path]
+
+
+@dataclass(frozen=True)
+class ModulationPlan:
+    """How the noise level gives each layer a scale, a shift and a gate. The paths lie in the decoder."""
+
+    linears: tuple[str, ...]  # they follow each other, with a SiLU between any two
+    layer_offsets: str  # a tensor [layers, 3 * hidden], whose rows are added to their result
+
+
+@dataclass(frozen=True)
+class FeedbackPlan:
+    """How a step reads what the last one believed: down(silu(up(norm(x)))). The paths lie in the decoder."""
+
+    norm: str
+    up: str
+    down: str
+
+
+@dataclass(frozen=True)
+class UniformDiffusionPlan:
+    """A model that writes by denoising blocks of uniformly random tokens. `model/conditioning.py` has the terms."""
+
+    block_size: int
+    vocab_size: int  # the tokens that it draws from, which are the first rows of its embeddings and its head
+    modulation: ModulationPlan | None
+    feedback: FeedbackPlan | None

@@ -5,6 +5,7 @@ from typing import Any
 # Importing a file registers what it defines.
 from . import (  # noqa: F401
     lfm2,
+    lfm2_diffusion,
     lfm2_moe,
     lfm2_vl,
     lfm3,

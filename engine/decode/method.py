@@ -10,6 +10,7 @@ from torch import Tensor
 from ..backends.base import Backend
 from ..drafters.adapter import AdapterDrafter
 from ..drafters.base import Drafter
+from ..model.batch import CanvasNoise
 from .footprint import Footprint, measure_footprint
 from .sequence import Sequence
 
@@ -48,6 +49,7 @@ class Plan(NamedTuple):
     context: list[int]
     tokens: list[int] = []  # noqa: RUF012
     parents: list[int] | None = None
+    noise: CanvasNoise | None = None  # of the canvas, for a uniform-diffusion backbone
 
     @property
     def canvas(self) -> int:

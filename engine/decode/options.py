@@ -21,6 +21,7 @@ EXACT_METHODS = ("speculative", "autoregressive")
 METHODS = (*EXACT_METHODS, "threshold", "steps")
 CONFIDENCES = ("probability", "margin", "entropy")
 DEFAULT_NEW_TOKENS = 256
+DEFAULT_UNIFORM_STEPS = 8
 MAX_CANDIDATES = 256
 
 LONGEST_DRAFT = 31
@@ -29,7 +30,11 @@ LONGEST_DRAFT = 31
 
 @dataclass(frozen=True)
 class ModelLimits:
-    """What the options depend on. `kind` is "adapter", "merged", or "foreign" for a backbone with no denoiser."""
+    """What the options depend on.
+
+    `kind` is "adapter", "merged", "uniform" for a block-diffusion checkpoint with a sampler of its own, or "foreign"
+    for a backbone with no denoiser.
+    """
 
     kind: str
     vocab_size: int
@@ -40,6 +45,11 @@ class ModelLimits:
     prefix_window: int | None
     trained_block_size: int | None = None
     draft_length: int | None = None  # of a drafter that takes the place of the model's own denoiser
+
+    @property
+    def has_own_sampler(self) -> bool:
+        """Whether the only method is "steps", which always samples, at the temperatures of its own schedule."""
+        return self.kind == "uniform"
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from ..architectures.plans import AttentionPlan
+from ..architectures.plans import AttentionPlan, UniformDiffusionPlan
 from ..architectures.registry import find_architecture
 
 _LAYER_TYPES = {"full_attention", "sliding_attention", "conv"}
@@ -69,6 +69,12 @@ def _has_rotary(config: Any, index: int) -> bool:
     return isinstance(mixer, AttentionPlan) and mixer.rotary
 
 
+def uniform_diffusion(config: Any) -> UniformDiffusionPlan | None:
+    """How a block-diffusion checkpoint with a sampler of its own denoises, or None for any other language model."""
+    architecture = find_architecture(config)
+    return architecture.uniform_diffusion(config) if architecture else None
+
+
 def rope_settings(config: Any) -> list[dict[str, Any]]:
     """The rotary embedding's settings: either one set for all layers, or one for each kind of layer."""
     settings = config.rope_parameters
@@ -117,5 +123,6 @@ def check_attention(implementation: str | None) -> None:
 def unsupported(config: Any) -> ValueError:
     return ValueError(
         f"The backbone's architecture {config.model_type!r} is not supported. "
-        "Give base_model= an lfm2, lfm2_moe, lfm3 or Llama-like model, or for images lfm2_vl, lfm3_vl or SmolVLM."
+        "Give base_model= an lfm2, lfm2_moe, lfm2_diffusion, lfm3 or Llama-like model, "
+        "or for images lfm2_vl, lfm3_vl or SmolVLM."
     )

@@ -15,7 +15,7 @@ from ..architectures.plans import LayerPlan
 from ..architectures.registry import find_architecture, language_model
 from ..architectures.unknown import guess_feed_forward, guess_mixer, guess_rotary
 from ..disk_cache import MIN_CACHED_PARAMETERS
-from .architecture import attention_layers, check_architecture, check_attention, unsupported
+from .architecture import attention_layers, check_architecture, check_attention, uniform_diffusion, unsupported
 from .batch import MASK, Layout
 from .narrow import NarrowLinear
 from .quantized import Blocks, QuantizedLinear, is_quantized
@@ -61,6 +61,7 @@ class Backbone:
         self.head = model.get_output_embeddings()
         self.layers = list(getattr(self.decoder, "layers", ()))
         self.attentions = attention_layers(self.config)
+        self.uniform_diffusion = uniform_diffusion(self.config)
         self.architecture = self._fitting_architecture()
         self._find_parts()
 

@@ -4,7 +4,7 @@ A batch is a forest: a prompt is a chain of tokens, a draft is a tree, and a can
 """
 
 import hashlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -45,6 +45,13 @@ def upload(values: Any, device: torch.device, dtype: Any = np.int64) -> Tensor:
     return tensor if device == HOST else tensor.to(device, non_blocking=device.type == "cuda")
 
 
+class CanvasNoise(NamedTuple):
+    """What a uniform-diffusion backbone is told about a canvas. `conditioning.py` explains it."""
+
+    sigma: float
+    feedback: Tensor | None = None  # [canvas, hidden]; a block's first step has none
+
+
 @dataclass(eq=False)
 class Segment:
     """One sequence's tokens in a pass. Each sees what `cache` holds, its ancestors, and itself."""
@@ -54,6 +61,7 @@ class Segment:
     parents: list[int] | None = None  # each is an earlier token's index, or ROOT; None for a chain
     canvas: int = 0  # how many tokens at a chain's end also see each other
     silent: int = 0  # how many tokens at its start have final states that nobody reads, and a backend may leave out
+    noise: CanvasNoise | None = None  # of the canvas; all other tokens are clean, which is a sigma of 0
 
     @classmethod
     def tree(cls, cache: SequenceCache, trunk: list[int], tokens: list[int], parents: list[int]) -> "Segment":
@@ -189,6 +197,13 @@ class Batch:
             if segment.cache.embeddings:
                 rows += [segment.cache.embeddings[token] for token in segment.tokens if token < MASK]
         return rows
+
+    def noisy_canvases(self) -> Iterator[tuple[slice, CanvasNoise]]:
+        """The rows and the noise of each canvas that has any."""
+        for segment, offset in zip(self.segments, self.offsets, strict=False):
+            if segment.noise:
+                end = offset + len(segment.tokens)
+                yield slice(end - segment.canvas, end), segment.noise
 
     def tails(self) -> Tensor:
         """The convolutions' inputs before each segment, as [convolutions, segments * (kernel - 1), hidden]."""
