@@ -82,7 +82,7 @@ class DiffusionLFMForCausalLM(DiffusionGenerationMixin, PreTrainedModel, Generat
         self.limits = self.parts().limits(config)
         self.runtime = Runtime(label=source.name if source else None)
         self.generation_config = GenerationConfig(
-            do_sample=False, max_new_tokens=DEFAULT_NEW_TOKENS, **settings.special_ids(backbone)
+            do_sample=self.limits.has_own_sampler, max_new_tokens=DEFAULT_NEW_TOKENS, **settings.special_ids(backbone)
         )
         self._tokenizer = None
         self._processor = None
@@ -123,7 +123,7 @@ class DiffusionLFMForCausalLM(DiffusionGenerationMixin, PreTrainedModel, Generat
         config.base_model_revision = source.hub.get("revision")
         config.drafter_name_or_path = drafter_name
         model = cls(config, source.model(**kwargs), additions.trained, additions.weights, source, drafter)
-        model.generation_config.update(**generation_settings)
+        model.generation_config.update(**model._without_fixed_settings(generation_settings))
         return model
 
     def save_pretrained(  # type: ignore[override]
@@ -137,11 +137,16 @@ class DiffusionLFMForCausalLM(DiffusionGenerationMixin, PreTrainedModel, Generat
             tensors = {"mask_embedding": self.mask_embedding}
             if self.source and "base_fingerprint" not in self.metadata:
                 self.metadata["base_fingerprint"] = self.source.fingerprint()
-        generation = settings.without_bookkeeping(self.generation_defaults())
+        generation = self._without_fixed_settings(settings.without_bookkeeping(self.generation_defaults()))
         if kwargs.get("is_main_process", True):
             save_repository(Path(save_directory), read_code(), self.config, generation, Weights(tensors, self.metadata))
         if push_to_hub:
             self.push_to_hub(kwargs.pop("repo_id", Path(save_directory).name), **kwargs)
+
+    def _without_fixed_settings(self, generation: dict[str, Any]) -> dict[str, Any]:
+        """A backbone with its own sampler always samples. A repository neither changes that nor records it."""
+        fixed = ("do_sample",) if self.limits.has_own_sampler else ()
+        return {name: value for name, value in generation.items() if name not in fixed}
 
     def push_to_hub(self, repo_id: str, **kwargs: Any) -> Any:  # type: ignore[override]
         """Upload what `save_pretrained` writes, in one commit. A model card that the Hub already has stays."""

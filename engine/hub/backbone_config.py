@@ -10,6 +10,7 @@ from ..architectures.registry import fix_config
 from ..checks import choice, integer, number, several
 from ..model.architecture import check_architecture
 from ..model.vision import is_vision_model
+from . import lfm2_diffusion
 from .repository_files import UnusableFileError, blaming, find_file, read_json
 
 MAX_LAYERS = 1024
@@ -35,12 +36,16 @@ def load_config(repository: str, hub: dict[str, Any], trust_code: bool, **overri
         raise FileNotFoundError("config.json is missing.")
     settings = read_json(file)
     _check_settings(settings, file)
+    is_block_diffusion = settings.get("model_type") == lfm2_diffusion.MODEL_TYPE  # Our own classes run that one.
     has_code = "auto_map" in settings
-    if not has_code:
+    if not (has_code or is_block_diffusion):
         _check_model_type(settings.get("model_type"), file)
     location = repository if has_code else file.parent  # Only code makes it worth asking the Hub again.
     with blaming(file.parent, [file.name]):
-        config = AutoConfig.from_pretrained(location, trust_remote_code=trust_code, **hub, **overrides)
+        if is_block_diffusion:
+            config = lfm2_diffusion.read_config(file, **overrides)
+        else:
+            config = AutoConfig.from_pretrained(location, trust_remote_code=trust_code, **hub, **overrides)
         config.name_or_path = repository
         check_architecture(config.text_config if is_vision_model(config) else config)
         return fix_config(config)

@@ -11,6 +11,7 @@ from ..model.precision import cpu_has_bf16
 from ..model.vision import is_vision_model
 from .backbone_check import REPORTING, check_by_trial_load, check_report, check_stored_tensors, is_prequantized
 from .backbone_config import load_generation_config
+from .lfm2_diffusion import tie_head_unless_stored
 from .load_options import devices_of, take_dtype
 from .quantizer import Quantizer, quantized_copy
 from .repository_files import open_tensors, weight_files
@@ -35,6 +36,7 @@ class StoredBackbone:
 
         tensors = self._map_tensors()
         self.parameter_count = sum(tensor.numel() for tensor in tensors.values())
+        tie_head_unless_stored(config, tensors)
         check_stored_tensors(config, tensors)
         # Other people's code may not run on the meta device. For that, the report of the real load has to do.
         runs_other_code = is_prequantized(config) or bool(getattr(config, "auto_map", None) and trust_code)

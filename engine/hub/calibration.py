@@ -1,5 +1,6 @@
 """Measuring how large each matrix's inputs are, on text that the backbone writes itself."""
 
+from dataclasses import replace
 from random import Random
 from typing import Any
 
@@ -21,6 +22,8 @@ TOKENS = 160
 NEW_TOKENS_OF_TINY_MODELS = 16
 TEMPERATURE = 0.9
 TOP_K = 200
+UNIFORM_STEPS = 4
+"""The passes that a block takes, in a backbone that decodes by uniform diffusion."""
 
 
 def mean_squares(model: Any) -> dict[str, Tensor]:
@@ -40,6 +43,11 @@ def mean_squares(model: Any) -> dict[str, Tensor]:
         max_new_tokens=new_tokens,
         sampling=SamplingParams(top_k=TOP_K),
     )
+    if backbone.uniform_diffusion:  # It is calibrated on the noisy canvases that it will really read.
+        block_size = backbone.uniform_diffusion.block_size
+        options = replace(
+            options, method="steps", block_size=block_size, steps=UNIFORM_STEPS, sampling=SamplingParams()
+        )
     for index, first_token in enumerate(_first_tokens(backbone.config)):
         scheduler.add(Sequence([first_token], options, options.sampler(seed=0, stream=index)))
     with tqdm(total=TEXTS * new_tokens, desc="Calibrating", unit="token", leave=False) as progress:
