@@ -1,22 +1,35 @@
-"""Mapping a GGUF file's tensors into memory. A type that the native engine can't run is first converted to Q8_0."""
+"""Mapping a GGUF file's tensors into memory.
 
+A type that the native engine can't run is converted to Q8_0 once, and then mapped from the disk cache.
+"""
+
+import logging
+import math
 import mmap
-import tempfile
 from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers.utils.logging import tqdm
 
+from ..backends.native.build import working_kernels
+from ..disk_cache import MIN_CACHED_PARAMETERS, Entry, file_identity
 from ..extras import require
 from ..model.weight_formats import GGUF_FORMATS, Q8_0, WeightFormat
-from .gguf_file import GGUFError, Header, StoredTensor, damaged
+from .gguf_file import Header, StoredTensor, damaged
+from .gguf_types import TensorType
+from .tensor_cache import cached_tensors
 
+logger = logging.getLogger("diffusion_lfm")
+
+_RECIPE = 1
+"""Raise this number when a change to the conversion should replace what is on disk."""
 _WEIGHTS_PER_STEP = 1 << 16
 """How many weights are converted at a time. So few stay in the CPU's cache."""
-_EXACT_IN_Q8_0 = ("Q5_0", "IQ4_NL")
+_EXACT_IN_Q8_0 = ("IQ4_NL",)
 """Types whose blocks have 32 weights, begin with an fp16 scale, and have codes that fit in a byte."""
 _LARGEST_CODE = 127
 
@@ -36,69 +49,77 @@ def can_read(stored: StoredTensor) -> bool:
     if stored.type.name in GGUF_FORMATS:
         return True
     gguf = require("gguf", "gguf")
-    _, block_bytes = gguf.GGML_QUANT_SIZES[stored.type]
     try:
-        gguf.dequantize(np.zeros((1, block_bytes), np.uint8), stored.type)
+        gguf.dequantize(np.zeros((1, stored.type.block_bytes), np.uint8), stored.type)
     except NotImplementedError:
         return False
     return True
 
 
 def map_tensors(header: Header) -> dict[str, MappedTensor]:
-    """Converted tensors go to a temporary file, so that they too take memory only while they are read."""
-    as_stored = {name: stored for name, stored in header.tensors.items() if stored.type.name in GGUF_FORMATS}
-    to_convert = {name: stored for name, stored in header.tensors.items() if name not in as_stored}
-    with header.path.open("rb") as file:
-        tensors = _map(file, as_stored)
-        if to_convert:
-            with tempfile.TemporaryFile() as scratch:
-                tensors |= _map(scratch, _convert(file, to_convert, scratch))
-    return tensors
-
-
-def _map(file: IO[bytes], tensors: dict[str, StoredTensor]) -> dict[str, MappedTensor]:
-    memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    """Give every tensor in a format that the engine runs. Each takes memory only while it is read."""
+    files = {path: _map_file(path) for path in {stored.path for stored in header.tensors.values()}}
     mapped = {}
-    for name, stored in tensors.items():
-        format = GGUF_FORMATS[stored.type.name]
-        # Each tensor has a storage of its own, or pickling would write the whole file once for every tensor.
-        data = torch.frombuffer(memory, dtype=torch.uint8, count=stored.size, offset=stored.start)
-        if format.dtype is None:
-            data = data.view(*stored.shape[:-1], *format.row_shape(stored.shape[-1]))
+    to_convert = {}
+    for name, stored in header.tensors.items():
+        if stored.type.name in GGUF_FORMATS:
+            mapped[name] = _view(files[stored.path], stored)
         else:
-            data = data.view(format.dtype).view(stored.shape)
-        mapped[name] = MappedTensor(format, data)
+            to_convert[name] = stored
+    if to_convert:
+        for name, blocks in _converted(to_convert, label=str(header.path)).items():
+            mapped[name] = MappedTensor(Q8_0, blocks)
     return mapped
 
 
-def _convert(file: IO[bytes], tensors: dict[str, StoredTensor], scratch: IO[bytes]) -> dict[str, StoredTensor]:
-    """Write the tensors to `scratch` in Q8_0, and return where they lie there."""
-    q8_0 = require("gguf", "gguf").GGMLQuantizationType[Q8_0.gguf_type]
-    converted = {}
-    for name, stored in tqdm(tensors.items(), desc="Converting to 8 bits"):
-        start = scratch.tell()
-        try:
-            scratch.writelines(_pieces_in_q8_0(file, stored))
-            scratch.flush()
-        except OSError as error:
-            raise GGUFError(
-                f"Its copy in 8 bits can't be written to {tempfile.gettempdir()} ({error}). "
-                "Set TMPDIR to a folder with room, or use a Q4_0 or Q8_0 file, which needs no copy."
-            ) from error
-        converted[name] = StoredTensor(q8_0, stored.shape, start, scratch.tell() - start)
+def _map_file(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+
+def _shape_in_blocks(stored: StoredTensor, format: WeightFormat) -> tuple[int, ...]:
+    return (*stored.shape[:-1], *format.row_shape(stored.shape[-1]))
+
+
+def _view(file: mmap.mmap, stored: StoredTensor) -> MappedTensor:
+    format = GGUF_FORMATS[stored.type.name]
+    # Each tensor has a storage of its own, or pickling would write the whole file once for every tensor.
+    data = torch.frombuffer(file, dtype=torch.uint8, count=stored.size, offset=stored.start)
+    if format.dtype is None:
+        return MappedTensor(format, data.view(_shape_in_blocks(stored, format)))
+    return MappedTensor(format, data.view(format.dtype).view(stored.shape))
+
+
+def _converted(tensors: dict[str, StoredTensor], label: str) -> dict[str, Tensor]:
+    """These tensors in Q8_0. They stay in memory if they are few, or if there is no engine to check a stored copy."""
+
+    def convert_all() -> Iterator[tuple[str, Tensor]]:
+        types = ", ".join(sorted({stored.type.name for stored in tensors.values()}))
+        logger.info("Converting the matrices in %s to 8 bits.", types)
+        for name, stored in tqdm(tensors.items(), desc="Converting to 8 bits", leave=False):
+            yield name, _convert(stored)
+
+    size = sum(math.prod(_shape_in_blocks(stored, Q8_0)) for stored in tensors.values())
+    kernels = working_kernels() if size >= MIN_CACHED_PARAMETERS else None
+    if kernels is None:
+        return dict(convert_all())
+    files = sorted({file_identity(stored.path) for stored in tensors.values()})
+    entry = Entry("converted", f"{label}, {Q8_0.gguf_type}", files, sorted(tensors), _RECIPE)
+    return cached_tensors(entry, kernels, size, convert_all)
+
+
+def _convert(stored: StoredTensor) -> Tensor:
+    converted = torch.empty(_shape_in_blocks(stored, Q8_0), dtype=torch.uint8, device="cpu")
+    with stored.path.open("rb") as file:
+        file.seek(stored.start)
+        for piece in converted.view(-1, Q8_0.block_bytes).split(_WEIGHTS_PER_STEP // Q8_0.block_size):
+            stored_blocks = len(piece) * Q8_0.block_size // stored.type.block_size
+            content = bytearray(file.read(stored_blocks * stored.type.block_bytes))
+            piece.copy_(_to_q8_0(np.frombuffer(content, np.uint8).reshape(stored_blocks, -1), stored.type))
     return converted
 
 
-def _pieces_in_q8_0(file: IO[bytes], stored: StoredTensor) -> Iterator[bytes]:
-    block_size, block_bytes = require("gguf", "gguf").GGML_QUANT_SIZES[stored.type]
-    step = _WEIGHTS_PER_STEP // block_size * block_bytes
-    file.seek(stored.start)
-    for done in range(0, stored.size, step):
-        content = bytearray(file.read(min(step, stored.size - done)))
-        yield _to_q8_0(np.frombuffer(content, np.uint8).reshape(-1, block_bytes), stored.type)
-
-
-def _to_q8_0(blocks: np.ndarray, tensor_type: Any) -> bytes:
+def _to_q8_0(blocks: np.ndarray, tensor_type: TensorType) -> Tensor:
     with np.errstate(all="ignore"):  # a damaged scale is reported below
         decoded = require("gguf", "gguf").dequantize(blocks.reshape(-1), tensor_type)
     values = torch.from_numpy(decoded).view(-1, Q8_0.block_size)
@@ -110,4 +131,4 @@ def _to_q8_0(blocks: np.ndarray, tensor_type: Any) -> bytes:
         raise damaged("it has weights that are not finite")
     divisors = scales.masked_fill(scales == 0, 1).float()
     codes = (values / divisors).round_().clamp_(-_LARGEST_CODE, _LARGEST_CODE).to(torch.int8)
-    return torch.cat([scales.view(torch.int8), codes], dim=1).numpy().tobytes()
+    return torch.cat([scales.view(torch.int8), codes], dim=1).view(torch.uint8)

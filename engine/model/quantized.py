@@ -111,7 +111,7 @@ class QuantizedEmbedding(nn.Module):
         super().__init__()
         self.blocks = blocks
         self.num_embeddings, self.embedding_dim = blocks.shape
-        self.register_buffer("blank", blocks.data.new_empty(0, dtype=torch.float32), persistent=False)
+        self.register_buffer("blank", next(blocks.buffers()).new_empty(0, dtype=torch.float32), persistent=False)
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.blocks.weights(ids.flatten()).reshape(*ids.shape, self.embedding_dim).to(self.blank)

@@ -1,7 +1,10 @@
 """Copying matrices into the engine's panels, from their weights or from the disk, where an earlier start left them."""
 
-from collections.abc import Sequence
+import ctypes
+import logging
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import groupby
 from types import TracebackType
 from typing import Any, NamedTuple
 
@@ -14,9 +17,12 @@ from ...model.description import Matrix
 from ...model.memory import ALIGNMENT, MappedFiles, allocate, map_file
 from ...model.precision import holds_exactly
 from ...model.quantized import Blocks
-from ...model.weight_formats import BF12, BF16, F16, F32, Q8_0, WeightFormat
+from ...model.weight_formats import BF12, BF16, F16, F32, WeightFormat
 from . import abi
 from .kernels import Kernels, address
+from .packed_blocks import shared_panels
+
+logger = logging.getLogger("diffusion_lfm")
 
 SLAB_BYTES = 64 << 20
 """Matrices lie one after another in slabs of at least this size, in the order in which a pass reads them."""
@@ -25,15 +31,14 @@ MAX_BF12_SHARE = 0.78
 _NO_BYTES = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
+def _quantized_format(weight: Matrix) -> WeightFormat | None:
+    return weight.format if isinstance(weight, Blocks) else None
+
+
 def choose_format(weights: Sequence[Matrix]) -> WeightFormat:
-    """The narrowest format that holds all these matrices exactly."""
-    if any(isinstance(weight, Blocks) for weight in weights):
-        formats = {weight.format if isinstance(weight, Blocks) else F32 for weight in weights}
-        if len(formats) == 1:
-            return formats.pop()
-        if all(format == Q8_0 or format.to_q8_0 for format in formats):
-            return Q8_0
-        return F32
+    """The narrowest format that holds these matrices exactly. They are all floats, or all in one quantised format."""
+    if isinstance(weights[0], Blocks):
+        return weights[0].format
     # Weights that already have 16 bits need not be read to decide.
     for format in (BF16, F16):
         if all(weight.dtype == format.dtype for weight in weights):
@@ -49,15 +54,10 @@ def _rows(weight: Matrix, index: int, format: WeightFormat) -> tuple[Tensor, Ten
     is_stacked = len(weight.shape) == 3
     if format.quantized:
         data = weight.data[index] if is_stacked else weight.data
-        if weight.format != format:
-            data = weight.format.to_q8_0(data)
         if weight.order is not None and not torch.equal(weight.order.sort().values, torch.arange(len(data))):
             raise ValueError("A quantised matrix's order is no permutation of its rows.")
         return data, weight.order
-    if isinstance(weight, Blocks):
-        values = weight.dense(expert=index if is_stacked else None)
-    else:
-        values = weight[index] if is_stacked else weight
+    values = weight[index] if is_stacked else weight
     values = values.to(format.dtype)
     padding = -values.shape[1] % format.block_size
     if padding:
@@ -109,6 +109,8 @@ class Packer:
         self.use_bf12 = use_bf12
         self.bytes = 0
         self._placed: list[_Placed] = []
+        self._kept_alive: list[Any] = []
+        self._announced = False
         self._free_slab = _NO_BYTES
         self._records: list[_Record] = []
         self._unread_payload = _NO_BYTES
@@ -130,25 +132,56 @@ class Packer:
                 _Record(projection.format, projection.max_outliers, self.kernels.checksum(panels))
                 for projection, panels in self._placed
             ]
-            self.entry.write(records, [placed.panels.numpy() for placed in self._placed], self.bytes)
+            payload = [placed.panels.numpy() for placed in self._placed]
+            self.entry.write(records, payload, sum(map(len, payload)))
         self.entry = None
         self._records = []
         self._unread_payload = _NO_BYTES
         self._source_files = None
 
-    def place(self, weights: Sequence[Matrix], gated: bool = False) -> Any:
+    def place(
+        self, weights: Sequence[Matrix], gated: bool = False, make: Callable[[], Sequence[Matrix]] | None = None
+    ) -> Any:
         """Pack matrices [outputs, inputs], or [experts, outputs, inputs], side by side.
 
         The result is an `abi.Projection` without a norm or a bias, which is valid as long as this packer lives.
+        With `make`, `weights` only give the shapes, and the real matrices are made only if the disk does not have them.
         """
+        packed = shared_panels(self.kernels, weights, gated)
+        if packed is not None:  # They are in this build's layout already, so they are used where they lie.
+            self._kept_alive.append(packed.data)
+            self.bytes += len(packed.data)
+            return packed.projection()
         projection = _empty_projection(weights, gated)
+        runs = [list(run) for _, run in groupby(weights, _quantized_format)]
+        if len(runs) > 1:
+            return self._place_in_parts(projection, runs)
         panels = self._read_stored(projection)
         if panels is None:
-            panels = self._pack(projection, weights)
+            self._announce_packing()
+            panels = self._pack(projection, make() if make else weights)
         projection.panels = panels.data_ptr()
         self.bytes += len(panels)
         self._placed.append(_Placed(projection, panels))
         return projection
+
+    def _place_in_parts(self, projection: Any, runs: list[list[Matrix]]) -> Any:
+        """Pack each run of matrices of one format apart, so that none has to be widened to another's."""
+        parts = (abi.Part * len(runs))()
+        for index, run in enumerate(runs):
+            placed = self.place(run)
+            parts[index] = abi.Part(placed.panels, placed.format, placed.outputs, placed.max_outliers)
+        if projection.gated and any(part.rows != projection.outputs for part in parts):
+            raise ValueError("A gated matrix can change its format only between its gates and its values.")
+        self._kept_alive.append(parts)
+        projection.parts = ctypes.addressof(parts)
+        projection.part_count = len(parts)
+        return projection
+
+    def _announce_packing(self) -> None:
+        if self.entry and not self._announced:
+            logger.info("Packing the weights for the native engine. Later starts reuse them.")
+            self._announced = True
 
     def _size(self, projection: Any) -> int:
         size = self.kernels.library.packed_bytes(projection)

@@ -109,6 +109,12 @@ INLINE int64_t oldest_visible(const Attention *attention, const Row *row) {
     return attention->window ? max64(row->position - attention->window + 1, 0) : 0;
 }
 
+/* The first position after those that a row sees. Only a row on a canvas sees later ones than its own. */
+INLINE int64_t end_of_visible(const Attention *attention, const Row *row) {
+    const int64_t end = max64(row->visible_prefix, row->position + 1);
+    return attention->forward_window ? min64(end, row->position + attention->forward_window) : end;
+}
+
 /* Find the keys that a band sees, and divide the thread's scratch memory. */
 INLINE BandWork plan_band(const Pass *pass, Band band, int thread) {
     const Attention *attention = &pass->layer->attention;
@@ -216,7 +222,7 @@ static float weigh_scores(const BandWork *work, const Row *row, float *scores) {
 
     /* Hide what lies before the window, and what comes after the row. */
     fill(scores, work->first_key, oldest_visible(&pass->layer->attention, row), -INFINITY);
-    fill(scores, on_side_branch ? row->position + 1 : fork, end, -INFINITY);
+    fill(scores, end_of_visible(&pass->layer->attention, row), end, -INFINITY);
     const float total = exponentiate(scores + work->first_key, end - work->first_key);
 
     if (on_side_branch) {
@@ -287,10 +293,14 @@ static void gate_heads(const void *argument, int64_t row, int thread) {
     }
 }
 
+void project_and_store(Pass *pass) {
+    multiply(&pass->layer->into, pass->residual, pass->row_count, pass->projected, pass->product_scratch);
+    parallel_for(prepare_row, pass, pass->row_count, ROW_GRAIN);
+}
+
 void attend(Pass *pass) {
     const Layer *layer = pass->layer;
-    multiply(&layer->into, pass->residual, pass->row_count, pass->projected, pass->product_scratch);
-    parallel_for(prepare_row, pass, pass->row_count, ROW_GRAIN);
+    project_and_store(pass);
     parallel_for(attend_band, pass, layer->attention.kv_heads * pass->band_count, 1);
     if (layer->attention.gated) {
         multiply(&layer->gate, pass->residual, pass->row_count, pass->projected, pass->product_scratch);

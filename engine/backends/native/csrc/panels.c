@@ -33,16 +33,25 @@ typedef struct {
     const int64_t *order;
 } PackJob;
 
-/* Spread one row's block over the panel block that it belongs to. */
-INLINE void pack_block(Format format, const uint8_t *block, int64_t row, uint8_t *panel_block) {
-    const int64_t header_bytes = TRAITS[format].header_bytes;
+/* These spread one row's block over the panel block that it belongs to. */
+INLINE void pack_floats(Format format, const uint8_t *block, int64_t row, uint8_t *panel_block) {
     const int64_t unit_bytes = TRAITS[format].unit_bytes;
-    const int64_t units = (TRAITS[format].block_bytes - header_bytes) / unit_bytes;
-    const int64_t place = TRAITS[format].paired ? paired_place(row) : row;
-    memcpy(panel_block + headers_start(format) + row * header_bytes, block, header_bytes);
-    for (int64_t unit = 0; unit < units; unit++) {
-        const uint8_t *from = block + header_bytes + unit * unit_bytes;
-        memcpy(panel_block + (unit * PANEL_WIDTH + place) * unit_bytes, from, unit_bytes);
+    const int64_t place = format == BF16 ? paired_place(row) : row;
+    for (int64_t unit = 0; unit < GROUP; unit++)
+        memcpy(panel_block + (unit * PANEL_WIDTH + place) * unit_bytes, block + unit * unit_bytes, unit_bytes);
+}
+
+INLINE void pack_integers(Format format, const uint8_t *block, int64_t row, uint8_t *panel_block) {
+    const uint8_t *header = block + TRAITS[format].header_start;
+    for (int start = 0; start < header_bytes(format); start += FIELD_BYTES)
+        memcpy(panel_block + start * PANEL_WIDTH + row * FIELD_BYTES, header + start, FIELD_BYTES);
+    for (int group = 0; group < groups_in_block(format); group++) {
+        uint32_t quads[QUADS];
+        uint32_t units[QUADS];
+        UNROLLED (int quad = 0; quad < QUADS; quad++) quads[quad] = stored_quad(format, block, group, quad);
+        encode_group(format, quads, units);
+        uint32_t *to = (uint32_t *)span_units(format, panel_block, group * spans_in_group(format)) + row;
+        UNROLLED (int unit = 0; unit < TRAITS[format].code_bits; unit++) to[unit * PANEL_WIDTH] = units[unit];
     }
 }
 
@@ -57,7 +66,9 @@ INLINE void pack_rows_as(Format format, const PackJob *job, int64_t item) {
         for (int64_t i = 0; i < count; i++) {
             const int64_t source_row = job->order ? job->order[first + i] : first + i;
             const uint8_t *from = job->rows + (source_row * blocks + block) * TRAITS[format].block_bytes;
-            pack_block(format, from, locations[i].row, locations[i].panel + block * panel_block_bytes(format));
+            uint8_t *to = locations[i].panel + block * panel_block_bytes(format);
+            if (is_integer(format)) pack_integers(format, from, locations[i].row, to);
+            else pack_floats(format, from, locations[i].row, to);
         }
     }
 }
@@ -82,6 +93,45 @@ int64_t pack(const Resources *resources, const Projection *projection, int64_t m
     return DONE;
 }
 
+/* ---- Unpacking ---- */
+
+/* The arguments of `unpack`. */
+typedef struct {
+    const Projection *projection;
+    int64_t matrix;
+    const int64_t *chosen;
+    uint8_t *rows;
+} UnpackJob;
+
+/* In these two formats, a header is one field, and packing leaves the units as they are stored. */
+INLINE void unpack_row_as(Format format, const UnpackJob *job, int64_t item) {
+    const int64_t blocks = block_count(job->projection);
+    const Location location = locate(job->projection, job->matrix, job->chosen[item]);
+    for (int64_t block = 0; block < blocks; block++) {
+        const uint8_t *panel_block = location.panel + block * panel_block_bytes(format);
+        const uint32_t *units = (const uint32_t *)span_units(format, panel_block, 0) + location.row;
+        uint8_t *to = job->rows + (item * blocks + block) * TRAITS[format].block_bytes;
+        memcpy(to, panel_block + location.row * FIELD_BYTES, FIELD_BYTES);
+        UNROLLED (int unit = 0; unit < units_in_span(format); unit++)
+            memcpy(to + FIELD_BYTES + unit * sizeof *units, units + unit * PANEL_WIDTH, sizeof *units);
+    }
+}
+
+static void unpack_row(const void *argument, int64_t item, int thread) {
+    const UnpackJob *job = argument;
+    if (job->projection->format == INT4) unpack_row_as(INT4, job, item);
+    else unpack_row_as(Q8_0, job, item);
+}
+
+int64_t unpack(const Resources *resources, const Projection *projection, int64_t matrix, int64_t count,
+               const int64_t *chosen, void *rows) {
+    const UnpackJob job = {projection, matrix, chosen, rows};
+    acquire_pool(resources);
+    parallel_for(unpack_row, &job, count, PANEL_WIDTH);
+    release_pool();
+    return DONE;
+}
+
 /* ---- Reading a row, with the loaders that products use ---- */
 
 INLINE void read_floats(Format format, const uint8_t *block, int64_t row, float weights[GROUP]) {
@@ -94,18 +144,23 @@ INLINE void read_floats(Format format, const uint8_t *block, int64_t row, float 
     }
 }
 
-INLINE void read_integers(Format format, const uint8_t *block, int group, int64_t row, float weights[GROUP]) {
+INLINE void read_span(Format format, const uint8_t *block, int span, int64_t row, float *weights) {
     const int vector = row / LANES;
     const int lane = row % LANES;
-    const Scaling scaling = load_scaling(format, block, group, vector);
+    const Scaling scaling = load_scaling(format, block, span, vector);
     int8_t codes[GROUP];
-    for (int part = 0; part < code_parts(format); part++) {
-        for (int quad = 0; quad < quads_in_part(format); quad++) {
-            const uint32_t four_codes = load_codes(format, block, group, part, quad, vector)[lane];
-            memcpy(codes + 4 * (part * quads_in_part(format) + quad), &four_codes, sizeof four_codes);
+    for (int step = 0; step < steps_in_span(format); step++) {
+        for (int quad = 0; quad < quads_in_step(format); quad++) {
+            const uint32_t four_codes = load_codes(format, span_units(format, block, span), step, quad, vector)[lane];
+            memcpy(codes + 4 * quad_in_span(format, step, quad), &four_codes, sizeof four_codes);
         }
     }
-    for (int k = 0; k < GROUP; k++) weights[k] = scaling.scale[lane] * codes[k] + scaling.offset[lane];
+    for (int k = 0; k < TRAITS[format].span; k++) weights[k] = scaling.scale[lane] * codes[k] + scaling.offset[lane];
+}
+
+INLINE void read_integers(Format format, const uint8_t *block, int group, int64_t row, float weights[GROUP]) {
+    for (int i = 0; i < spans_in_group(format); i++)
+        read_span(format, block, group * spans_in_group(format) + i, row, weights + i * TRAITS[format].span);
 }
 
 INLINE void read_row_as(Format format, Location location, int64_t inputs, float *weights) {

@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "formats.h"
+#include "codes.h"
 
 INLINE int64_t panel_outputs(const Projection *projection) { return projection->gated ? PANEL_WIDTH / 2 : PANEL_WIDTH; }
 

@@ -28,10 +28,11 @@ typedef struct {
 } Sweep;
 
 typedef struct {
-    const Projection *projection;
+    const Projection *projection; /* It has no parts. */
     const float *x;
     const int64_t *sources;
     float *y;
+    int64_t y_stride; /* The floats from one row of `y` to the next. */
     OutputMode mode;
     uint8_t *tile_inputs; /* Each tile's inputs, in the layout of `tile.h`. */
     Tile *tiles;
@@ -48,8 +49,28 @@ INLINE int64_t tile_inputs_bytes(const Projection *projection, int64_t rows) {
     return round_up(rows * input_row_bytes(projection), CACHE_LINE);
 }
 
+/* One part of a projection, as a projection of its own. It starts at row number `first_row` of the whole. */
+static Projection part_of(const Projection *whole, const Part *part, int64_t first_row) {
+    Projection projection = *whole;
+    projection.panels = part->panels;
+    projection.format = part->format;
+    projection.outputs = part->rows;
+    projection.max_outliers = part->max_outliers;
+    projection.gated = 0;
+    projection.part_count = 0;
+    if (whole->bias) projection.bias += first_row;
+    return projection;
+}
+
 int64_t product_bytes(const Projection *projection, int64_t rows) {
-    return tile_inputs_bytes(projection, rows) + rows * (int64_t)(sizeof(Tile) + sizeof(Sweep));
+    if (!projection->part_count)
+        return tile_inputs_bytes(projection, rows) + rows * (int64_t)(sizeof(Tile) + sizeof(Sweep));
+    int64_t bytes = 0;
+    for (int64_t i = 0; i < projection->part_count; i++) {
+        const Projection part = part_of(projection, projection->parts + i, 0);
+        bytes = max64(bytes, product_bytes(&part, rows));
+    }
+    return bytes;
 }
 
 /* The inputs from which a row of the output is computed. */
@@ -63,25 +84,42 @@ INLINE float norm_scale(const Projection *projection, const float *x) {
 
 /* ---- Step 1: the inputs ---- */
 
+/* What a dot product with these whole numbers must start from, so that it counts each code as `centre` lower. */
+INLINE uint32_t dot_start(vec inputs, int centre) {
+    if (!SHORT_SUMS) return (uint32_t)(int32_t)sum_lanes(inputs) * -centre;
+    /* The first two inputs of each quad go to the low sum, and the other two to the high one. */
+    UNROLLED (int half = LANES / 2; half >= 4; half /= 2)
+        UNROLLED (int i = 0; i < half; i++) inputs[i] += inputs[i + half];
+    const uint16_t low = (int32_t)(inputs[0] + inputs[1]) * -centre;
+    const uint16_t high = (int32_t)(inputs[2] + inputs[3]) * -centre;
+    return low | (uint32_t)high << 16;
+}
+
 /* Round a group of inputs to 8 bits, so that the largest becomes 127 or -127. */
-INLINE void round_group(const vec x[GROUP / LANES], IntegerGroup *rounded) {
+INLINE void round_group(Format format, const vec x[GROUP / LANES], IntegerGroup *rounded) {
     typedef VECTOR(int8_t, LANES) SignedBytes;
     vec magnitudes = {0};
     UNROLLED (int i = 0; i < GROUP / LANES; i++) magnitudes = vec_max(vec_abs(x[i]), magnitudes);
     const float largest = largest_lane(magnitudes);
     const float factor = largest > 1e-30f ? 127 / largest : 0;
-    vec sums = {0};
+    vec halves[2] = {{0}};
     UNROLLED (int i = 0; i < GROUP / LANES; i++) {
         const vec scaled = x[i] * factor;
         ((SignedBytes *)rounded->quads)[i] = __builtin_convertvector((ivec)(scaled + ROUNDING_BIAS), SignedBytes);
-        sums += round_to_nearest(scaled);
+        halves[2 * i * LANES / GROUP] += round_to_nearest(scaled);
     }
     /* Bytes can't hold a NaN, so the scale passes it on. */
-    const float sum = sum_lanes(sums);
+    const float sum = sum_lanes(halves[0] + halves[1]);
     const int finite = sum == sum;
     rounded->scale = finite ? largest / 127 : NAN;
     rounded->sum = rounded->scale * sum;
-    rounded->correction = finite ? -DOT_BYTES_OFFSET * (int32_t)sum : 0;
+    if (!finite) {
+        memset(rounded->starts, 0, sizeof rounded->starts);
+    } else if (TRAITS[format].span == GROUP) {
+        rounded->starts[0] = dot_start(halves[0] + halves[1], product_centre(format));
+    } else {
+        UNROLLED (int i = 0; i < 2; i++) rounded->starts[i] = dot_start(halves[i], product_centre(format));
+    }
 }
 
 static void lay_out_tile(const void *argument, int64_t item, int thread) {
@@ -106,7 +144,7 @@ static void lay_out_tile(const void *argument, int64_t item, int thread) {
                 if (projection.gain) group[i] *= load_partial(projection.gain + k, inputs - k);
             }
             if (integers) {
-                round_group(group, (IntegerGroup *)to);
+                round_group(projection.format, group, (IntegerGroup *)to);
             } else {
                 UNROLLED (int i = 0; i < GROUP / LANES; i++) ((vec *)to)[i] = group[i];
             }
@@ -178,16 +216,18 @@ INLINE void write_outputs(const Projection *projection, int64_t panel, const vec
             result = silu(result) * value;
         }
         if (mode == ACCUMULATE) result += load_partial(y + first, remaining);
+        if (mode == GATE) result *= silu(load_partial(y + first, remaining));
         store_partial(y + first, result, remaining);
         first += LANES;
     }
 }
 
 /* Ask early for the lines that a tile will write, since another core may hold them. */
-INLINE void prefetch_outputs(const Projection *projection, int64_t panel, const float *y, int64_t rows) {
+INLINE void prefetch_outputs(const Projection *projection, int64_t panel, const float *y, int64_t y_stride,
+                             int64_t rows) {
     const int64_t bytes = panel_outputs(projection) * sizeof(float);
     for (int64_t r = 0; r < rows; r++) {
-        const uintptr_t start = (uintptr_t)(y + r * projection->outputs) + panel * bytes;
+        const uintptr_t start = (uintptr_t)(y + r * y_stride) + panel * bytes;
         for (int64_t offset = 0; offset < bytes; offset += CACHE_LINE)
             __builtin_prefetch((const void *)(start + offset), 1);
     }
@@ -206,19 +246,19 @@ static void sweep_panel(const void *argument, int64_t item, int thread) {
     for (int64_t t = 0; t < sweep.tile_count; t++) {
         const Tile tile = sweep.tiles[t];
         const uint8_t *x = product->tile_inputs + tile.first_row * input_row_bytes(&projection);
-        float *y = product->y + tile.first_row * projection.outputs;
+        float *y = product->y + tile.first_row * product->y_stride;
 
         /* A lone tile fetches a little ahead of itself. Several tiles each fetch a share of the next panel. */
         const int64_t distance = sweep.tile_count == 1 ? PREFETCH_DISTANCE : size + t * groups * prefetch_advance;
         const Prefetcher prefetcher = {(uintptr_t)weights + distance, ceil_div(CACHE_LINE, sweep.tile_count)};
-        prefetch_outputs(&projection, panel, y, tile.rows);
+        prefetch_outputs(&projection, panel, y, product->y_stride, tile.rows);
 
         vec sums[FLOAT_TILE_ROWS][PANEL_VECTORS];
         KERNELS[projection.format](tile.rows, weights, block_count(&projection), x, sums, prefetcher, prefetch_advance);
         if (projection.format == BF12)
             apply_trailer((const Trailer *)(weights + trailer_start(&projection)), (const float *)x, tile.rows, sums);
         for (int64_t r = 0; r < tile.rows; r++)
-            write_outputs(&projection, panel, sums[r], y + r * projection.outputs, product->mode);
+            write_outputs(&projection, panel, sums[r], y + r * product->y_stride, product->mode);
     }
 }
 
@@ -240,22 +280,50 @@ static void plan_tiles(Product *product, int64_t matrix, int64_t first_row, int6
     }
 }
 
-void multiply_assigned(const Projection *projection, const float *x, Assignment assignment, float *y, OutputMode mode,
-                       void *scratch) {
-    const int64_t rows = assignment.ends[projection->matrices - 1];
-    Product product = {.projection = projection, .x = x, .sources = assignment.sources, .y = y, .mode = mode};
+/* Run a product whose inputs and outputs have been filled in. */
+static void run_product(Product product, const int64_t *ends, void *scratch) {
+    const Projection *projection = product.projection;
+    const int64_t rows = ends[projection->matrices - 1];
     product.tile_inputs = scratch;
     product.tiles = (Tile *)(product.tile_inputs + tile_inputs_bytes(projection, rows));
     product.sweeps = (Sweep *)(product.tiles + rows);
     int64_t first_row = 0;
     for (int64_t matrix = 0; matrix < projection->matrices; matrix++) {
-        plan_tiles(&product, matrix, first_row, assignment.ends[matrix] - first_row);
-        first_row = assignment.ends[matrix];
+        plan_tiles(&product, matrix, first_row, ends[matrix] - first_row);
+        first_row = ends[matrix];
     }
-    if (projection->input_squares) add_input_squares(&product, rows);
     parallel_for(lay_out_tile, &product, product.tile_count, 1);
     const int64_t panels_per_claim = ceil_div(MIN_CLAIM_BYTES, panel_bytes(projection));
     parallel_for(sweep_panel, &product, product.sweep_count * panel_count(projection), panels_per_claim);
+}
+
+/* Each part fills its own columns of `y`. If the whole is gated, the second part finds its gates in those columns. */
+static void run_parts(Product whole, const int64_t *ends, void *scratch) {
+    int64_t first_row = 0;
+    for (int64_t i = 0; i < whole.projection->part_count; i++) {
+        const Projection part = part_of(whole.projection, whole.projection->parts + i, first_row);
+        Product product = whole;
+        product.projection = &part;
+        if (whole.projection->gated) product.mode = i == 0 ? OVERWRITE : GATE;
+        else product.y += first_row;
+        run_product(product, ends, scratch);
+        first_row += part.outputs;
+    }
+}
+
+void multiply_assigned(const Projection *projection, const float *x, Assignment assignment, float *y, OutputMode mode,
+                       void *scratch) {
+    const Product product = {
+        .projection = projection,
+        .x = x,
+        .sources = assignment.sources,
+        .y = y,
+        .y_stride = projection->outputs,
+        .mode = mode,
+    };
+    if (projection->input_squares) add_input_squares(&product, assignment.ends[projection->matrices - 1]);
+    if (projection->part_count) run_parts(product, assignment.ends, scratch);
+    else run_product(product, assignment.ends, scratch);
 }
 
 int64_t project(const Resources *resources, const Projection *projection, const float *x, int64_t rows, float *y) {

@@ -21,7 +21,7 @@
 #if defined(AVX512)
 #include <immintrin.h>
 #define INSTRUCTION_SET "avx512"
-enum { LANES = 16, PANEL_VECTORS = 2, FLOAT_TILE_ROWS = 12, INTEGER_TILE_ROWS = 6 };
+enum { LANES = 16, PANEL_VECTORS = 2, FLOAT_TILE_ROWS = 12, INTEGER_TILE_ROWS = 8 };
 #define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
 #define ODD_LANES 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31
 #elif defined(AVX2)
@@ -142,6 +142,15 @@ INLINE hvec to_fp16(vec x) {
 }
 #endif
 
+/* gcc 12 would widen each half of the vector apart. */
+#if defined(AVX512)
+INLINE uvec widen_halves(hvec x) { return (uvec)_mm512_cvtepu16_epi32((__m256i)x); }
+#elif defined(AVX2)
+INLINE uvec widen_halves(hvec x) { return (uvec)_mm256_cvtepu16_epi32((__m128i)x); }
+#else
+INLINE uvec widen_halves(hvec x) { return __builtin_convertvector(x, uvec); }
+#endif
+
 enum { LARGEST_FP16 = 65504 };
 
 INLINE vec vec_min(vec a, vec b) { return -vec_max(-a, -b); }
@@ -211,23 +220,29 @@ INLINE vec silu(vec x) { return x / (1.0f + exponential(-x)); }
  * signed, from -127 up.
  *
  * - `dot_bytes` takes signed weights, and counts each as DOT_BYTES_OFFSET higher than it is.
- * - `dot_nibbles` takes weights from 0 to 15. It may keep its sums in 16 bits, which is enough for eight calls.
- *   `widen_nibble_sums` then gives them in 32 bits.
+ * - `dot_codes` takes weights from 0 to 127. With SHORT_SUMS, a lane has two sums of 16 bits, one for each pair of its
+ *   bytes. They may wrap around on the way, but their final values must fit. `widen_sums` then adds the two.
  * - EACH_DOT is the kind of loop over such calls that compiles best.
  */
 #if defined(AVX512) && defined(__AVX512VNNI__)
-#define DOT_UNSIGNED(sums, a, b) (ivec) _mm512_dpbusd_epi32((__m512i)(sums), (__m512i)(a), (__m512i)(b))
+#define VNNI "vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs)
 #elif defined(AVX2) && defined(__AVXVNNI__)
-#define DOT_UNSIGNED(sums, a, b) (ivec) _mm256_dpbusd_avx_epi32((__m256i)(sums), (__m256i)(a), (__m256i)(b))
+#define VNNI "%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(inputs)
 #endif
 
-#if defined(DOT_UNSIGNED)
+#if defined(VNNI)
+#define EACH_DOT ROLLED
+enum { DOT_BYTES_OFFSET = 128, SHORT_SUMS = 0 };
+
+/* Around this instruction's intrinsic, gcc copies the sums and runs out of registers. */
+INLINE ivec dot_codes(ivec sums, uvec weights, uvec inputs) {
+    __asm__(VNNI);
+    return sums;
+}
+
 /* VNNI multiplies unsigned with signed bytes. Flipping a weight's top bit adds 128, which makes it unsigned. */
-#define EACH_DOT ROLLED /* In an unrolled loop, gcc reorders the sums and runs out of registers. */
-enum { DOT_BYTES_OFFSET = 128 };
-INLINE ivec dot_bytes(ivec sums, uvec weights, uvec inputs) { return DOT_UNSIGNED(sums, weights ^ 0x80808080, inputs); }
-INLINE ivec dot_nibbles(ivec sums, uvec weights, uvec inputs) { return DOT_UNSIGNED(sums, weights, inputs); }
-INLINE ivec widen_nibble_sums(ivec sums) { return sums; }
+INLINE ivec dot_bytes(ivec sums, uvec weights, uvec inputs) { return dot_codes(sums, weights ^ 0x80808080, inputs); }
+INLINE ivec widen_sums(ivec sums) { return sums; }
 
 #elif defined(AVX512) || defined(AVX2)
 /* Without VNNI, `maddubs` multiplies unsigned with signed bytes, and adds neighbouring products in 16 bits. */
@@ -243,7 +258,7 @@ typedef __m256i Bytes;
 INLINE Bytes apply_signs(Bytes x, Bytes signs) { return _mm256_sign_epi8(x, signs); }
 #endif
 #define EACH_DOT UNROLLED
-enum { DOT_BYTES_OFFSET = 0 };
+enum { DOT_BYTES_OFFSET = 0, SHORT_SUMS = 1 };
 
 /* Hide a sum from the compiler, which would otherwise reorder the additions and run out of registers. */
 INLINE ivec pinned(ivec sums) {
@@ -251,9 +266,9 @@ INLINE ivec pinned(ivec sums) {
     return sums;
 }
 
-INLINE ivec widen_nibble_sums(ivec sums) { return (ivec)X86(madd_epi16)((Bytes)sums, X86(set1_epi16)(1)); }
+INLINE ivec widen_sums(ivec sums) { return (ivec)X86(madd_epi16)((Bytes)sums, X86(set1_epi16)(1)); }
 
-INLINE ivec dot_nibbles(ivec sums, uvec weights, uvec inputs) {
+INLINE ivec dot_codes(ivec sums, uvec weights, uvec inputs) {
     const Bytes pair_sums = X86(maddubs_epi16)((Bytes)weights, (Bytes)inputs);
     return pinned((ivec)X86(add_epi16)((Bytes)sums, pair_sums));
 }
@@ -262,12 +277,12 @@ INLINE ivec dot_nibbles(ivec sums, uvec weights, uvec inputs) {
 INLINE ivec dot_bytes(ivec sums, uvec weights, uvec inputs) {
     const Bytes signed_inputs = apply_signs((Bytes)inputs, (Bytes)weights);
     const Bytes pair_sums = X86(maddubs_epi16)(X86(abs_epi8)((Bytes)weights), signed_inputs);
-    return pinned(sums + widen_nibble_sums((ivec)pair_sums));
+    return pinned(sums + widen_sums((ivec)pair_sums));
 }
 
 #else
 #define EACH_DOT ROLLED
-enum { DOT_BYTES_OFFSET = 0 };
+enum { DOT_BYTES_OFFSET = 0, SHORT_SUMS = 0 };
 INLINE ivec dot_bytes(ivec sums, uvec weights, uvec inputs) {
 #if defined(NEON) && defined(__ARM_FEATURE_DOTPROD)
     return (ivec)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)inputs);
@@ -281,6 +296,6 @@ INLINE ivec dot_bytes(ivec sums, uvec weights, uvec inputs) {
     return sums + ((ivec)((uvec)pair_sums << 16) >> 16) + (pair_sums >> 16);
 #endif
 }
-INLINE ivec dot_nibbles(ivec sums, uvec weights, uvec inputs) { return dot_bytes(sums, weights, inputs); }
-INLINE ivec widen_nibble_sums(ivec sums) { return sums; }
+INLINE ivec dot_codes(ivec sums, uvec weights, uvec inputs) { return dot_bytes(sums, weights, inputs); }
+INLINE ivec widen_sums(ivec sums) { return sums; }
 #endif

@@ -7,7 +7,15 @@
 enum { GROUP = 32 };
 
 /* The ways in which weights can be stored. `formats.h` describes each. */
-typedef enum { F32, F16, BF16, BF12, Q8_0, Q4_0, INT4, FORMAT_COUNT } Format;
+typedef enum { F32, F16, BF16, BF12, Q8_0, Q4_0, INT4, Q5_0, Q4_K, Q5_K, Q6_K, FORMAT_COUNT } Format;
+
+/* Some neighbouring rows of a matrix whose rows differ in format. They are packed as a matrix of their own, ungated. */
+typedef struct {
+    uint8_t *panels;
+    int64_t format;
+    int64_t rows;
+    int64_t max_outliers;
+} Part;
 
 /* A linear layer with what comes before and after it: y = W (rms_norm(x) * gain) + bias. */
 typedef struct {
@@ -23,6 +31,9 @@ typedef struct {
     int64_t max_outliers; /* For BF12, the most outliers that one panel has. */
     int64_t normed;       /* If 0, x is not normed. */
     double eps;
+    /* If there are any parts, they make up W in place of `panels`. A gated W then has two, which are its halves. */
+    const Part *parts;
+    int64_t part_count;
 } Projection;
 
 /* The number of bytes that a projection's `panels` need. They must start as zeros. */
@@ -32,6 +43,10 @@ API int64_t packed_bytes(const Projection *projection);
  * `order` is NULL, row i is taken from row order[i]. */
 API int64_t pack(const Resources *resources, const Projection *projection, int64_t matrix, int64_t first, int64_t count,
                  const void *rows, const int64_t *order);
+
+/* Undo `pack`, for Q8_0 or INT4: copy `count` rows of matrix number `matrix` to `rows`. Row i is its row chosen[i]. */
+API int64_t unpack(const Resources *resources, const Projection *projection, int64_t matrix, int64_t count,
+                   const int64_t *chosen, void *rows);
 
 /* BF12 is not packed from rows, but encoded from a whole projection in BF16. The first call finds the `max_outliers`
  * that the second one's `bf12` must have. */

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from random import Random
 from unittest.mock import patch
 
@@ -15,9 +16,9 @@ from diffusion_lfm.engine.drafters.pacing import DraftCosts, Pacer
 from diffusion_lfm.engine.model.backbone import Backbone
 from diffusion_lfm.engine.model.batch import ROOT, Segment
 from diffusion_lfm.engine.model.cues import as_text, next_cue
-from diffusion_lfm.engine.model.quantized import Blocks, QuantizedLinear
-from diffusion_lfm.engine.model.weight_formats import FORMATS
+from diffusion_lfm.engine.model.quantized import QuantizedEmbedding, QuantizedExperts, QuantizedLinear
 from helpers import ARCHITECTURES, VOCABULARY, tiny_backbone
+from random_blocks import QUANTIZED_FORMATS, random_blocks
 
 pytestmark = pytest.mark.cpu
 
@@ -31,17 +32,19 @@ VARIANTS = {kind: (kind, {}) for kind in ARCHITECTURES} | {
     "wide": ("lfm2", {"hidden_size": 256, "intermediate_size": 300, "initializer_range": 0.05}),  # threads share it
     "12 bits": ("lfm2_moe", {"hidden_size": 256, "intermediate_size": 300, "initializer_range": 0.05}),
 }
-QUANTIZED = [name for name, format in FORMATS.items() if format.quantized]
+QUANTIZED = {kind: ("lfm2", [kind]) for kind in QUANTIZED_FORMATS} | {"mixed": ("lfm2_moe", QUANTIZED_FORMATS)}
 
 
-def in_blocks(model, kind):
-    """Its linear layers become random blocks, as a GGUF file has them."""
-    for name, linear in list(model.named_modules()):
-        if isinstance(linear, torch.nn.Linear):
-            shape = linear.out_features, *FORMATS[kind].row_shape(linear.in_features)
-            data = torch.randint(256, shape, dtype=torch.uint8)
-            data[..., 1] = {"q8_0": 0x18, "q4_0": 0x28, "int4": 0x90}[kind]  # a sane exponent
-            model.set_submodule(name, QuantizedLinear(Blocks(kind, data, linear.in_features), linear.bias))
+def in_blocks(model, kinds):
+    """Its matrices become random blocks, as a GGUF file has them. They take the `kinds` in turns."""
+    kinds = itertools.cycle(kinds)
+    for name, module in list(model.named_modules()):
+        if isinstance(module, torch.nn.Linear):
+            blocks = random_blocks(next(kinds), *module.weight.shape)
+            model.set_submodule(name, QuantizedLinear(blocks, module.bias))
+        elif name.endswith(".experts"):
+            stacks = (*module.gate_up_proj.chunk(2, dim=1), module.down_proj)
+            model.set_submodule(name, QuantizedExperts(*(random_blocks(next(kinds), *stack.shape) for stack in stacks)))
     return model
 
 
@@ -54,7 +57,8 @@ def with_bf12(backbone):
 @torch.no_grad()
 def native(name):
     if name in QUANTIZED:
-        return NativeBackend(Backbone(in_blocks(tiny_backbone("lfm2", hidden_size=64), name)))
+        architecture, kinds = QUANTIZED[name]
+        return NativeBackend(Backbone(in_blocks(tiny_backbone(architecture, hidden_size=64), kinds)))
     kind, changes = VARIANTS[name]
     return (with_bf12 if name == "12 bits" else NativeBackend)(Backbone(tiny_backbone(kind, **changes)))
 
@@ -165,6 +169,18 @@ def test_12_bits_hold_the_embeddings_exactly():
     assert backend.weight_bytes() < 0.8 * NativeBackend(Backbone(model)).weight_bytes()
     assert torch.equal(backend.forward(backend.batch([Segment(backend.kv_pool().open([]), text)])).states[:, 0], table)
     assert torch.equal(backend.logits(torch.eye(512)), table.T)
+
+
+@pytest.mark.parametrize("kind", QUANTIZED_FORMATS)
+@torch.no_grad()
+def test_blocks_hold_the_embeddings_exactly(kind):
+    model, text = tiny_backbone("llama", hidden_size=512, num_hidden_layers=1), list(range(VOCABULARY))
+    table = random_blocks(kind, VOCABULARY, 512)
+    model.set_input_embeddings(QuantizedEmbedding(table))
+    model.lm_head = QuantizedLinear(table)
+    backend = NativeBackend(Backbone(model, feature_layers=[0]))
+    states = backend.forward(backend.batch([Segment(backend.kv_pool().open([]), text)])).states
+    assert torch.equal(states[:, 0], table.dense())
 
 
 @pytest.mark.parametrize("floor", [-1.0, 0.01, 0.1])

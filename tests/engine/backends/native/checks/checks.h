@@ -40,7 +40,8 @@ int64_t *shuffled(int64_t count);
 
 double from_fp16(uint16_t bits);
 int64_t bytes_of_block(Format format);
-void decode_block(Format format, const uint8_t *block, double weights[GROUP]);
+int64_t size_of_block(Format format); /* in weights */
+void decode_block(Format format, const uint8_t *block, double *weights);
 
 /* A projection, and its weights: [count][outputs, twice if gated][inputs]. */
 typedef struct {

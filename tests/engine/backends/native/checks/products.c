@@ -35,6 +35,42 @@ static void check_product(Projection shape, int64_t rows) {
     }
 }
 
+/* A matrix in parts gives the bits that each part gives alone. If it is gated, the first gates the second. */
+static void check_parts(Format first_format, Format second_format, int gated) {
+    enum { ROWS = 14, INPUTS = 300, FIRST = 37 };
+    const int64_t second = gated ? FIRST : 21;
+    Projection whole = {.inputs = INPUTS, .outputs = gated ? FIRST : FIRST + second, .gated = gated, .matrices = 1};
+    whole.normed = 1;
+    whole.gain = floats(INPUTS, 1, 0.5);
+    whole.bias = floats(FIRST + second, 0, 1);
+    const float *x = floats(ROWS * INPUTS, 0, 2);
+    Part parts[2];
+    float *alone[2];
+    EACH (i, 2) {
+        Projection shape = whole;
+        shape.format = i ? second_format : first_format;
+        shape.outputs = i ? second : FIRST;
+        shape.gated = 0;
+        shape.bias += i * FIRST;
+        const Projection p = random_matrix(shape).p;
+        parts[i] = (Part){p.panels, p.format, p.outputs, p.max_outliers};
+        alone[i] = NEW(float, (ROWS * p.outputs));
+        RUN(1, project, &p, x, ROWS, alone[i]);
+    }
+    whole.parts = parts;
+    whole.part_count = 2;
+    float *y = NEW(float, (ROWS * whole.outputs));
+    RUN(2, project, &whole, x, ROWS, y);
+    EACH (r, ROWS)
+        EACH (j, whole.outputs) {
+            double expected = j < FIRST ? alone[0][r * FIRST + j] : alone[1][r * second + j - FIRST];
+            if (gated) expected = expected / (1 + exp(-expected)) * alone[1][r * second + j];
+            const double slack = gated ? 1e-6 * fabs(expected) : 0;
+            REQUIRE(fabs(y[r * whole.outputs + j] - expected) <= slack, "formats %d and %d, at [%d, %d]", first_format,
+                    second_format, (int)r, (int)j);
+        }
+}
+
 /* A row that is not finite must show, and must not touch the others. */
 static void check_poison(Format format, float poison) {
     enum { ROWS = 3, INPUTS = 45, OUTPUTS = 21 };
@@ -80,6 +116,7 @@ void check_products(void) {
             check_product(p, size[2]);
             release();
         }
+        EACH (gated, 2) check_parts(format, (format + 1 + below(FORMAT_COUNT - 1)) % FORMAT_COUNT, gated);
         check_poison(format, NAN);
         check_poison(format, INFINITY);
     }

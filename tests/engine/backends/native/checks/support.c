@@ -2,20 +2,34 @@
 #define _POSIX_C_SOURCE 200809L
 #include "checks.h"
 
+enum { MAX_BLOCK = 256 };
+
 _Thread_local Resources resources;
 static _Thread_local void **allocations;
 static _Thread_local int64_t allocation_count;
 static _Thread_local uint64_t state = 1;
 
-void *reserve(int64_t bytes) {
+#ifdef _WIN32
+#include <malloc.h>
+static void *allocate_aligned(size_t bytes) { return _aligned_malloc(bytes, ALIGNMENT); }
+static void free_aligned(void *memory) { _aligned_free(memory); }
+#else
+static void *allocate_aligned(size_t bytes) {
     void *memory;
-    REQUIRE(!posix_memalign(&memory, 64, bytes ? bytes : 1), "out of memory");
+    return posix_memalign(&memory, ALIGNMENT, bytes) ? NULL : memory;
+}
+static void free_aligned(void *memory) { free(memory); }
+#endif
+
+void *reserve(int64_t bytes) {
+    void *memory = allocate_aligned(bytes ? bytes : 1);
+    REQUIRE(memory, "out of memory");
     allocations = realloc(allocations, (allocation_count + 1) * sizeof *allocations);
     return allocations[allocation_count++] = memset(memory, 0xff, bytes);
 }
 
 void release(void) {
-    while (allocation_count) free(allocations[--allocation_count]);
+    while (allocation_count) free_aligned(allocations[--allocation_count]);
     free(allocations);
     allocations = NULL;
 }
@@ -63,38 +77,86 @@ int64_t bytes_of_block(Format format) {
     case Q8_0: return 2 + GROUP;
     case Q4_0:
     case INT4: return 2 + GROUP / 2;
+    case Q5_0: return 2 + 4 + GROUP / 2;
+    case Q4_K: return 4 + 12 + 128;
+    case Q5_K: return 4 + 12 + 32 + 128;
+    case Q6_K: return 128 + 64 + 16 + 2;
     default: return 2 * GROUP;
     }
 }
 
-void decode_block(Format format, const uint8_t *block, double weights[GROUP]) {
-    const uint16_t header = block[0] | block[1] << 8;
-    const double scale = format == INT4 ? ldexp(32 + (header >> 6 & 31), (header >> 11) - 29) : from_fp16(header);
-    EACH (k, GROUP) {
-        const int nibble = block[2 + k % 16] >> k / 16 * 4 & 15;
-        float value = 0;
-        if (format == F32) memcpy(&value, block + 4 * k, 4);
-        if (format == BF16) memcpy((uint8_t *)&value + 2, block + 2 * k, 2);
-        switch (format) {
-        case F16: weights[k] = from_fp16(block[2 * k] | block[2 * k + 1] << 8); break;
-        case Q8_0: weights[k] = scale * (int8_t)block[2 + k]; break;
-        case Q4_0: weights[k] = scale * (nibble - 8); break;
-        case INT4: weights[k] = scale * (nibble - (header & 63) / 4.0); break;
-        default: weights[k] = value;
-        }
+int64_t size_of_block(Format format) { return format >= Q4_K ? MAX_BLOCK : GROUP; }
+
+static double fp16_at(const uint8_t *bytes) { return from_fp16(bytes[0] | bytes[1] << 8); }
+
+/* `count` bits of a little-endian string of bits. */
+static int bits_at(const uint8_t *bytes, int first, int count) {
+    return bytes[first / 8] >> first % 8 & ((1 << count) - 1);
+}
+
+/* Weight number k of a block of Q4_K or Q5_K. */
+static double weight_with_minimum(Format format, const uint8_t *block, int k) {
+    const uint8_t *packed = block + 4;
+    const int j = k / 32;
+    int scale = packed[j] & 63;
+    int minimum = packed[j + 4] & 63;
+    if (j >= 4) {
+        scale = packed[j + 4] % 16 + packed[j - 4] / 64 * 16;
+        minimum = packed[j + 4] / 16 + packed[j] / 64 * 16;
+    }
+    const uint8_t *nibbles = block + bytes_of_block(format) - 128;
+    int code = bits_at(nibbles + k / 64 * 32 + k % 32, k % 64 / 32 * 4, 4);
+    if (format == Q5_K) code += 16 * bits_at(block + 16 + k % 32, j, 1);
+    return (float)(fp16_at(block) * scale * code - fp16_at(block + 2) * minimum);
+}
+
+static double q6_k_weight(const uint8_t *block, int k) {
+    const int low = bits_at(block + k / 128 * 64 + k % 64, k % 128 / 64 * 4, 4);
+    const int high = bits_at(block + 128 + k / 128 * 32 + k % 32, k % 128 / 32 * 2, 2);
+    return fp16_at(block + 208) * (int8_t)block[192 + k / 16] * (low + 16 * high - 32);
+}
+
+static double weight_of(Format format, const uint8_t *block, int k) {
+    const int nibble = k % 16 * 8 + k / 16 * 4; /* its first bit, among 16 bytes */
+    float value = 0;
+    switch (format) {
+    case F32: memcpy(&value, block + 4 * k, 4); return value;
+    case F16: return fp16_at(block + 2 * k);
+    case Q8_0: return fp16_at(block) * (int8_t)block[2 + k];
+    case Q4_0: return fp16_at(block) * (bits_at(block + 2, nibble, 4) - 8);
+    case INT4: {
+        const uint16_t header = block[0] | block[1] << 8;
+        const double scale = ldexp(32 + (header >> 6 & 31), (header >> 11) - 29);
+        return scale * (bits_at(block + 2, nibble, 4) - (header & 63) / 4.0);
+    }
+    case Q5_0: return fp16_at(block) * (bits_at(block + 6, nibble, 4) + 16 * bits_at(block + 2, k, 1) - 16);
+    case Q4_K:
+    case Q5_K: return weight_with_minimum(format, block, k);
+    case Q6_K: return q6_k_weight(block, k);
+    default: memcpy((uint8_t *)&value + 2, block + 2 * k, 2); return value;
     }
 }
 
-static uint16_t random_fp16(int exponent) { return below(2) << 15 | (exponent + 15) << 10 | below(1024); }
+void decode_block(Format format, const uint8_t *block, double *weights) {
+    EACH (k, size_of_block(format)) weights[k] = weight_of(format, block, k);
+}
+
+/* Below fp16's normal range, it is a denormal number. */
+static uint16_t random_fp16(int exponent) {
+    const int magnitude = exponent > -15 ? (exponent + 15) << 10 | below(1024) : below(1024) >> (-15 - exponent);
+    return below(2) << 15 | magnitude;
+}
 
 /* Weights up to about 2^exponent. Floats beyond `used` are zeros; integers can't promise that. */
 static void random_block(Format format, int exponent, int64_t used, uint8_t *block) {
     if (format >= Q8_0) {
         const int extreme = below(8) ? -1 : (int[]){0, 0x7f, 0x80, 0xff}[below(4)]; /* for sums that might overflow */
         EACH (i, bytes_of_block(format)) block[i] = extreme < 0 ? below(256) : extreme;
-        const uint16_t header =
-            format == INT4 ? (exponent + 20) << 11 | below(2048) : random_fp16(exponent - (format == Q8_0 ? 8 : 4));
-        memcpy(block, &header, 2);
+        static const int integer_bits[] = {[Q8_0] = 8, [Q4_0] = 4, [Q5_0] = 5, [Q4_K] = 10, [Q5_K] = 11, [Q6_K] = 12};
+        const uint16_t factor =
+            format == INT4 ? (exponent + 20) << 11 | below(2048) : random_fp16(exponent - integer_bits[format]);
+        memcpy(block + (format == Q6_K ? 208 : 0), &factor, 2);
+        if (format == Q4_K || format == Q5_K) memcpy(block + 2, &(uint16_t){random_fp16(exponent - 7)}, 2);
         return;
     }
     memset(block, 0, bytes_of_block(format));
@@ -115,6 +177,17 @@ Projection as_bf12(Projection bf16) {
     return bf12;
 }
 
+/* What was just packed with these arguments comes back as it went in. */
+static void check_unpacking(const Projection *p, int64_t matrix, int64_t first, int64_t count, const uint8_t *blocks,
+                            const int64_t *order) {
+    const int64_t bytes = count * ((p->inputs + GROUP - 1) / GROUP) * bytes_of_block(p->format);
+    int64_t *chosen = NEW(int64_t, count);
+    uint8_t *unpacked = reserve(bytes);
+    EACH (i, count) chosen[order ? order[i] : i] = first + i;
+    RUN(2, unpack, p, matrix, count, chosen, unpacked);
+    REQUIRE(!memcmp(unpacked, blocks, bytes), "format %d", (int)p->format);
+}
+
 Matrix random_matrix(Projection p) {
     if (p.format == BF12) {
         p.format = BF16;
@@ -123,7 +196,8 @@ Matrix random_matrix(Projection p) {
     }
     p.matrices = p.matrices ? p.matrices : 1;
     const int64_t rows = p.outputs * (1 + p.gated);
-    const int64_t groups = (p.inputs + GROUP - 1) / GROUP;
+    const int64_t width = size_of_block(p.format);
+    const int64_t row_blocks = (p.inputs + width - 1) / width;
     const int64_t size = bytes_of_block(p.format);
     const int64_t cut = below(rows + 1);
     p.panels = memset(reserve(packed_bytes(&p)), 0, packed_bytes(&p));
@@ -133,18 +207,19 @@ Matrix random_matrix(Projection p) {
         const int64_t first = part % 2 ? cut : 0;
         const int64_t count = part % 2 ? rows - cut : cut;
         const int64_t *order = part % 2 ? shuffled(count) : NULL;
-        uint8_t *blocks = reserve(count * groups * size);
-        EACH (i, count * groups) {
-            const int64_t row = order ? order[i / groups] : i / groups;
-            const int64_t k = i % groups * GROUP;
-            uint8_t *block = blocks + (row * groups + i % groups) * size;
-            double weights[GROUP];
-            double *to = m.weights + (part / 2 * rows + first + i / groups) * p.inputs + k;
+        uint8_t *blocks = reserve(count * row_blocks * size);
+        EACH (i, count * row_blocks) {
+            const int64_t row = order ? order[i / row_blocks] : i / row_blocks;
+            const int64_t k = i % row_blocks * width;
+            uint8_t *block = blocks + (row * row_blocks + i % row_blocks) * size;
+            double weights[MAX_BLOCK];
+            double *to = m.weights + (part / 2 * rows + first + i / row_blocks) * p.inputs + k;
             random_block(p.format, 1 - ilogb(p.inputs) / 2, p.inputs - k, block);
             decode_block(p.format, block, weights);
-            EACH (j, p.inputs - k < GROUP ? p.inputs - k : GROUP) to[j] = weights[j];
+            EACH (j, p.inputs - k < width ? p.inputs - k : width) to[j] = weights[j];
         }
         RUN(1 + below(3), pack, &p, part / 2, first, count, blocks, order);
+        if (p.format == Q8_0 || p.format == INT4) check_unpacking(&p, part / 2, first, count, blocks, order);
     }
     return m;
 }
