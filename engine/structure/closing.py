@@ -10,7 +10,7 @@ from bisect import bisect_left
 from collections import Counter
 from typing import Any
 
-from .scanner import BACKSLASH, QUOTE, JsonScanner
+from .scanner import BACKSLASH, JsonScanner
 from .vocabulary import Vocabulary
 
 MAX_CHOICES = 1024
@@ -49,7 +49,6 @@ class Search:
         self._vocabulary = vocabulary
         self._scanner = copy.copy(scanner)
         self._token_of_byte = vocabulary.single_bytes
-        self._end_token = self._token_of_byte.get(QUOTE, 0) if scanner else vocabulary.tokens.eos_token
         self._order = _TEXT
         self._bytes_left = min(MAX_BYTES, max(room, 1) * vocabulary.longest)
         self._max_choices = min(MAX_CHOICES, BASE_CHOICES + CHOICES_PER_TOKEN_OF_ROOM * room)
@@ -96,11 +95,20 @@ class Search:
                 return bytes([byte])
         return b""
 
+    def _spell(self, text: bytes) -> list[int]:
+        return [self._token_of_byte.get(byte, 0) for byte in text]
+
+    def _end_tokens(self) -> list[int]:
+        """Return the tokens that end the present string, or else the whole text."""
+        return self._spell(self._scanner.terminator) if self._scanner else [self._vocabulary.tokens.eos_token]
+
     def _choose(self) -> bytes:
+        for shortcut in self._scanner.shortcuts() if self._scanner else ():
+            if self._allows(*self._spell(shortcut)):
+                self._chosen_in_value.clear()
+                return shortcut
         if self._scanner and not self._scanner.in_string:
             return self._choose_between_strings()
-        if self._scanner and not self._scanner.escaped and self._first_allowed(b'"'):
-            return b'"'
         return self._choose_in_pattern()
 
     def _choose_between_strings(self) -> bytes:
@@ -116,7 +124,7 @@ class Search:
 
     def _choose_in_pattern(self) -> bytes:
         """Prefer bytes that finish the pattern. Then prefer a family that has not been tried, which may end a loop."""
-        finishing = self._first_allowed(_COMMON, self._end_token) or self._padding()
+        finishing = self._first_allowed(_COMMON, *self._end_tokens()) or self._padding()
         if finishing:
             return finishing
         least_tried_first = bytes(sorted(self._order, key=lambda byte: self._chosen_in_value[_FAMILY[byte]]))
@@ -140,7 +148,7 @@ class Search:
         """Return how often a token must be repeated before the end may follow, or 0 if that never happens."""
 
         def may_end_after(length: int) -> bool:
-            return self._allows(*[token] * length, self._end_token)
+            return self._allows(*[token] * length, *self._end_tokens())
 
         length = 1
         while length < self._bytes_left:

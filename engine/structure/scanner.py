@@ -19,6 +19,15 @@ class JsonScanner:
         self._string_start = 0  # the latest string is text[_string_start:_string_end]
         self._string_end = 0
 
+    @property
+    def terminator(self) -> bytes:
+        """The text that ends the present string."""
+        return bytes([QUOTE])
+
+    def shortcuts(self) -> list[bytes]:
+        """Return the texts that a search for a closing should try first, with the best one first."""
+        return [self.terminator] if self.in_string and not self.escaped else []
+
     def feed(self, text: bytes) -> None:
         offset = len(self.text)
         self.text += text
