@@ -1,5 +1,5 @@
-/* The native engine's interface starts here, and goes on in `weights.h`, `engine.h` and `drafting.h`. The package `abi`
- * mirrors these four, and every field takes 8 bytes so that no compiler adds padding.
+/* The native engine's interface starts here, and goes on in `weights.h`, `engine.h` and the other headers that have a
+ * mirror in the package `abi`. Every field takes 8 bytes so that no compiler adds padding.
  *
  * The caller owns all memory. Activations are fp32. A row holds one token's values, and rows lie one after another.
  *

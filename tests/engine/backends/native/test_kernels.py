@@ -20,7 +20,7 @@ from diffusion_lfm.engine.model.weight_formats import FORMATS, GROUP
 pytestmark = [pytest.mark.outside, pytest.mark.cpu]
 
 CHECKS = sorted(Path(__file__).with_name("checks").glob("*.c"))
-NAMES = ["products", "best", "halves", "quantize", "checksum", "forests", "faults", "adapter", "pool", "bf12"]
+NAMES = re.findall(r'\{"(\w+)", check_\w+\}', (CHECKS[0].parent / "main.c").read_text())
 # The tests of the backend run the fully optimised build. These must compile quickly.
 STRICT = (*FLAGS, "-O1", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror", f"-I{FOLDER}")
 GCC, ARM_GCC, ZIG = ("gcc",), ("aarch64-linux-gnu-gcc",), (sys.executable, "-m", "ziglang", "cc")
@@ -42,7 +42,7 @@ def check(folder, compiler, *flags, runner=()):
     """Build and run all checks. Returns the name of the instruction set that they ran on."""
     execute(*compiler, *STRICT, *flags, "-pthread", *SOURCES, *CHECKS, "-o", folder / "checks", "-lm")
     instruction_set, *passed = execute(*runner, folder / "checks").split()
-    assert passed == NAMES
+    assert passed == NAMES and {"products", "forests", "pool"} <= set(passed)
     return instruction_set
 
 
@@ -85,14 +85,16 @@ def test_the_sources_compile_for_windows(tmp_path):
         assert (tmp_path / "o.obj").read_bytes().startswith(b"\x64\x86")  # COFF, for x86-64
 
 
-INTERFACE = "".join((FOLDER / f"{name}.h").read_text() for name in ("calls", "weights", "engine", "drafting"))
+PUBLIC_HEADERS = sorted(f"{module.stem}.h" for module in Path(abi.__file__).parent.glob("[!_]*.py"))
+INTERFACE = "".join((FOLDER / name).read_text() for name in PUBLIC_HEADERS)
 HEADER = re.sub(r"/\*.*?\*/", "", INTERFACE, flags=re.DOTALL)
 
 
 def assert_in_c(folder, expected):
     """Have a C program check that each expression has its value."""
     tests = [f'if (({question}) != {int(answer)}) puts("{question}");' for question, answer in expected.items()]
-    includes = ["#include <stddef.h>", "#include <stdio.h>", '#include "drafting.h"', '#include "formats.h"']
+    includes = ["#include <stddef.h>", "#include <stdio.h>", *(f'#include "{name}"' for name in PUBLIC_HEADERS)]
+    includes.append('#include "formats.h"')
     lines = [*includes, "int main(void) {", *tests, "}"]
     (folder / "abi.c").write_text("\n".join(lines))
     execute(*GCC, "-std=c11", "-DPORTABLE", f"-I{FOLDER}", folder / "abi.c", "-o", folder / "abi")
