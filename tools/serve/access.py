@@ -57,6 +57,12 @@ class Access:
         return not self.api_keys or any(secrets.compare_digest(key, valid.encode()) for valid in self.api_keys)
 
 
+def is_among(host_header: str, patterns: list[str]) -> bool:
+    """Whether a Host header's name is one of the patterns. A leading * in one stands for any text."""
+    name = re.sub(r":[0-9]*\Z", "", host_header.lower())
+    return any(name.endswith(pattern[1:]) if pattern.startswith("*") else name == pattern for pattern in patterns)
+
+
 def scope_of(api_key: bytes, user_ids: Mapping[str, str]) -> bytes:
     """A request's scope. Only requests of one scope share cached prefixes, images and the draft memory.
 

@@ -1,28 +1,33 @@
 """The ASGI application: each protocol's routes, /health and /metrics, behind the checks of access."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
 from fastapi import FastAPI
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
+from starlette.types import Scope
 
 from ...engine.decode.method import Engine
 from .access import Access
+from .body import parse_body, receive_body
 from .errors import ApiError
-from .exchange import Exchange, error_response
+from .exchange import CLIENT_LEFT, Exchange, error_response
 from .limits import Limits
-from .middleware import access_checks
-from .protocols.base import Json, Protocol, Translate
+from .middleware import access_checks, route_path
+from .protocols.anthropic.routes import ANTHROPIC
+from .protocols.base import Protocol
+from .protocols.ollama.routes import OLLAMA
 from .protocols.openai.routes import OPENAI
 from .server import Server
 
-PROTOCOLS = (OPENAI,)
-"""The first also shapes the errors on paths that belong to none."""
+PROTOCOLS = (OPENAI, ANTHROPIC, OLLAMA)
 
 
 def create_app(
@@ -41,22 +46,33 @@ def create_app(
     app = FastAPI(lifespan=lifespan, middleware=middleware, openapi_url=None)
     app.state.server = server
     for protocol in PROTOCOLS:
-        for path, translate in protocol.answering.items():
-            app.add_route(path, partial(_answer, server, protocol, translate), ["POST"], name=path)
-        for path, describe in protocol.describing.items():
-            app.add_route(path, partial(_describe, server, describe), ["GET"], name=path)
+        for route in protocol.answering:
+            app.add_route(route, partial(_answer, server, protocol, route), ["POST"], name=route)
+        for method, route in protocol.describing:
+            app.add_route(route, partial(_describe, server, method, route), [method], name=route)
     app.add_route("/health", partial(_health, server), ["GET"], name="/health")
     app.add_route("/metrics", partial(_metrics, server), ["GET"], name="/metrics")
     app.add_exception_handler(HTTPException, partial(_no_route, server))
     return app
 
 
-async def _answer(server: Server, protocol: Protocol, translate: Translate, http: HttpRequest) -> Response:
-    return Exchange(server, protocol, translate)
+async def _answer(server: Server, protocol: Protocol, route: str, http: HttpRequest) -> Response:
+    return Exchange(server, protocol, route)
 
 
-async def _describe(server: Server, describe: Callable[..., Json], http: HttpRequest) -> Response:
-    return JSONResponse(describe(server.card, **http.path_params))
+async def _describe(server: Server, method: str, route: str, http: HttpRequest) -> Response:
+    """The server has one model, so it makes no difference which one the path or the body names."""
+    if method == "POST":
+        try:
+            with server.memory.reservation() as reservation:
+                parse_body(await receive_body(http, server.limits, reservation))
+        except ApiError as refusal:
+            return _refuse(server, http.scope, refusal)
+        except ClientDisconnect:
+            server.record(route, CLIENT_LEFT)
+            return Response(status_code=CLIENT_LEFT)
+    server.record(route, 200)
+    return JSONResponse(_protocol_of(http.scope).describing[method, route](server.card))
 
 
 async def _health(server: Server, http: HttpRequest) -> Response:
@@ -72,11 +88,21 @@ async def _metrics(server: Server, http: HttpRequest) -> Response:
 async def _no_route(server: Server, http: HttpRequest, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     refusal = ApiError(f"{error.detail}. The endpoints are in docs/serving.md.", status=error.status_code)
-    return _refuse(server, http.scope["path"], refusal)
+    return _refuse(server, http.scope, refusal)
 
 
-def _refuse(server: Server, path: str, error: ApiError) -> Response:
-    """Count a request that has reached no route, and refuse it in the protocol that its path belongs to."""
-    server.metrics.requests.labels(error.status).inc()
-    owners = [protocol for protocol in PROTOCOLS if path in protocol.answering or path in protocol.describing]
-    return error_response(owners[0] if owners else PROTOCOLS[0], error)
+def _refuse(server: Server, scope: Scope, error: ApiError) -> Response:
+    """Refuse a request that no exchange has taken on. A path that is no route is the client's text, and not logged."""
+    protocol = _protocol_of(scope)
+    path = route_path(scope)
+    server.record(path if path in protocol.routes else "(another path)", error.status, code=error.code)
+    return error_response(protocol, error)
+
+
+def _protocol_of(scope: Scope) -> Protocol:
+    """OpenAI's and Anthropic's clients both ask for /v1/models, and only a header tells them apart."""
+    path = route_path(scope)
+    if path.startswith("/api/"):
+        return OLLAMA
+    asks_anthropic = path.startswith("/v1/models") and "anthropic-version" in Headers(scope=scope)
+    return ANTHROPIC if asks_anthropic or path.startswith("/v1/messages") else OPENAI

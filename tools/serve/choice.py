@@ -1,12 +1,13 @@
 """One of a request's answers: its sequence, and the events that the sequence's tokens come to."""
 
+import time
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from ...engine.decode.sequence import Sequence
 from .errors import ApiError
-from .events import Delta, Finish, Logprob, Usage
+from .events import Delta, Finish, Logprob
 from .guide import ReplyGuide
 from .reader import Reader, Released
 from .spelling import Spelling
@@ -20,23 +21,28 @@ class Choice:
     spelling: Spelling
     top_logprobs: int = 0
     starts_text: bool = False  # The answer is a text of its own, and does not continue its prompt's.
+    echoes: bool = False  # Its log-probabilities follow the prompt's, and include special tokens and the EOS.
+    first_token_time: float | None = None
     tokens: int = 0  # These have been read. The sequence may have gone on beyond a stop string.
     reasoning_tokens: int = 0
     characters: int = 0  # The content has so many.
 
     def read(self, tokens: list[int]) -> Delta:
         """Read a round's tokens one by one, so that nothing depends on how many the round has settled."""
+        if self.first_token_time is None:
+            self.first_token_time = time.perf_counter()
         delta = Delta(self.index)
         records = self.sequence.records
         self.sequence.records = []
         for position, token in enumerate(tokens):
             self.tokens += 1
-            if token in self.spelling.eos:
+            is_eos = token in self.spelling.eos
+            logits = records[position].logits if records else None
+            if logits is not None and (self.echoes or not is_eos):  # Scorers count on one entry after the prompt's.
+                delta.logprobs.append(self._logprob(logits, token))
+            if is_eos:
                 self._read_eos(delta, token)
                 break
-            logits = records[position].logits if records else None
-            if logits is not None:
-                delta.logprobs.append(self._logprob(logits, token))
             self._read_token(delta, token)
             if self.reader.stopped:
                 delta.finish = "length" if self.reader.bound else "stop"  # JSON that is cut must not pass as whole.
@@ -68,11 +74,8 @@ class Choice:
         self.characters += len(released.content)
 
     def _logprob(self, logits: Tensor, token: int) -> Logprob:
-        logprobs = logits.log_softmax(dim=0)
-        best = logprobs.topk(self.top_logprobs)
-        texts = [self.spelling.bytes[alternative] for alternative in best.indices.tolist()]
-        top = tuple(map(Logprob, texts, best.values.tolist()))
-        return Logprob(self.spelling.bytes[token], float(logprobs[token]), top, self.characters)
+        logprob = logprob_of(token, logits, self.top_logprobs, self.characters, self.spelling)
+        return logprob if self.echoes else logprob._replace(text=self.spelling.bytes[token])
 
     def _finish(self, delta: Delta) -> None:
         self._raise_failure()
@@ -97,11 +100,15 @@ class Choice:
             raise ApiError(message, status=422, code="invalid_output")
 
 
-def count_usage(choices: list[Choice], answers_per_prompt: int) -> Usage:
-    first_answers = [choice.sequence for choice in choices[::answers_per_prompt]]
-    return Usage(
-        prompt_tokens=sum(len(sequence.prompt) for sequence in first_answers),
-        cached_tokens=sum(min(sequence.reused, len(sequence.prompt)) for sequence in first_answers),
-        completion_tokens=sum(choice.tokens for choice in choices),
-        reasoning_tokens=sum(choice.reasoning_tokens for choice in choices),
-    )
+def logprob_of(token: int, logits: Tensor, alternatives: int, offset: int, spelling: Spelling) -> Logprob:
+    """A token's log-probability by the logits before it, with those of so many of the likeliest tokens."""
+    logprobs = logits.log_softmax(dim=0)
+    best = logprobs.topk(alternatives)
+    texts = [spelt_out(alternative, spelling) for alternative in best.indices.tolist()]
+    top = tuple(map(Logprob, texts, best.values.tolist()))
+    return Logprob(spelt_out(token, spelling), float(logprobs[token]), top, offset)
+
+
+def spelt_out(token: int, spelling: Spelling) -> bytes:
+    """A token's bytes, also if it is a special token that answers hide."""
+    return spelling.hidden[token].encode() if token in spelling.hidden else spelling.bytes[token]

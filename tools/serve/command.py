@@ -11,6 +11,7 @@ from typing import Any
 from ...engine.extras import require
 from .access import Access
 from .limits import Limits, flag_name
+from .log import log_start, show_log
 
 API_KEY_VARIABLE = "DIFFUSION_LFM_API_KEY"
 MAX_PORT = 65535
@@ -69,6 +70,7 @@ def build_app(args: Namespace, load_model: Callable[[], Any], servers: int = 1) 
     from .app import create_app
 
     model = load_model()
+    show_log()
     return create_app(model, model.engine(compile=args.compile), limits, access, servers)
 
 
@@ -78,6 +80,7 @@ def run(args: Namespace, load_model: Callable[[], Any]) -> None:
     if not 1 <= args.port <= MAX_PORT:
         raise ValueError(f"--port must be from 1 to {MAX_PORT}, not {args.port}.")
     app = build_app(args, load_model)
+    log_start(args.host, args.port, app.state.server)
     # uvicorn takes this signal over, finishes what is running, and then passes it on.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     uvicorn.run(app, host=args.host, port=args.port, access_log=False, timeout_graceful_shutdown=args.shutdown_seconds)

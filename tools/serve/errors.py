@@ -2,7 +2,7 @@
 
 import logging
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 logger = logging.getLogger("diffusion_lfm")
@@ -17,6 +17,13 @@ class ApiError(Exception):
         self.status = status
         self.code = code
 
+    def renamed(self, param_names: Mapping[str, str]) -> "ApiError":
+        """The same error, with its parameter called what the client's protocol calls it."""
+        if self.param not in param_names:
+            return self
+        param = param_names[self.param]
+        return ApiError(str(self).replace(f"{self.param}: ", f"{param}: ", 1), param, self.status, self.code)
+
 
 def internal_error() -> ApiError:
     return ApiError("The server failed on this request. Its log has the cause.", status=500)
@@ -24,6 +31,15 @@ def internal_error() -> ApiError:
 
 def too_busy(cause: str) -> ApiError:
     return ApiError(f"{cause} Try again later.", status=429, code="rate_limit_exceeded")
+
+
+def context_overflow(param: str, length: int, longest: int, cause: str) -> ApiError:
+    """LiteLLM, LangChain and agents know an overflow by the first two phrases, and can then shorten their history."""
+    message = (
+        f"{param}: Input tokens exceed the configured limit, so the prompt is too long: {length} tokens > {longest} "
+        f"maximum. That leaves no room for an answer in {cause}. Shorten it."
+    )
+    return ApiError(message, param, code="context_length_exceeded")
 
 
 @contextmanager

@@ -13,7 +13,7 @@ class Logprob(NamedTuple):
     """A token's text and its log-probability, with those of the likeliest tokens in its place."""
 
     text: bytes
-    value: float
+    value: float | None  # The first token of an echoed prompt has none.
     top: tuple["Logprob", ...] = ()
     offset: int = 0  # The token begins after so many characters of the content.
 
@@ -28,6 +28,7 @@ class Delta:
     logprobs: list[Logprob] = field(default_factory=list)
     calls: Sequence[ToolCall] = ()
     finish: Finish | None = None
+    stop_string: str | None = None  # It has ended the answer.
 
     @property
     def is_empty(self) -> bool:
@@ -36,12 +37,14 @@ class Delta:
 
 @dataclass(frozen=True)
 class Usage:
-    """A request's counts of tokens. A prompt counts once, however many answers it has."""
+    """A request's counts of tokens, and their times. A prompt counts once, however many answers it has."""
 
     prompt_tokens: int
     cached_tokens: int  # These are among the prompt's.
     completion_tokens: int
     reasoning_tokens: int  # These are among the completion's.
+    prompt_seconds: float  # They run from the request's arrival to its first token, with any wait in the queue.
+    answer_seconds: float  # They run from there to its last token.
 
 
 def join_deltas(deltas: Sequence[Delta]) -> Delta:
@@ -54,4 +57,5 @@ def join_deltas(deltas: Sequence[Delta]) -> Delta:
         logprobs=[logprob for delta in deltas for logprob in delta.logprobs],
         calls=last.calls,
         finish=last.finish,
+        stop_string=last.stop_string,
     )

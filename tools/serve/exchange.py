@@ -2,8 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine
-from dataclasses import dataclass
+from collections.abc import Coroutine, Mapping
 from typing import Any
 
 import anyio
@@ -14,12 +13,11 @@ from starlette.types import Message, Receive, Scope, Send
 
 from .access import scope_of
 from .body import parse_body, receive_body
-from .choice import Choice, count_usage
 from .errors import ApiError, forget_frames, internal_error, log_failure
 from .events import Delta, Usage, join_deltas
-from .memory import Reservation, bytes_to_prepare
-from .middleware import api_key
-from .protocols.base import Protocol, Translate, Writer
+from .memory import Reservation, bytes_to_prepare, bytes_to_repeat
+from .prepared import Prepared
+from .protocols.base import Protocol, Writer
 from .request import Request
 from .server import Server
 from .worker import Job
@@ -35,15 +33,6 @@ def error_response(protocol: Protocol, error: ApiError) -> Response:
     return JSONResponse(protocol.error_body(error), error.status, _ERROR_HEADERS.get(error.status))
 
 
-@dataclass(frozen=True)
-class _Prepared:
-    """All that is kept of a request once its answers can be scheduled. Its body, texts and images are gone by then."""
-
-    choices: list[Choice]
-    answers_per_prompt: int
-    stream: bool
-
-
 class Exchange(Response):
     """A response that does the request's work while it is being sent.
 
@@ -53,13 +42,16 @@ class Exchange(Response):
 
     writer: Writer
 
-    def __init__(self, server: Server, protocol: Protocol, translate: Translate) -> None:
+    def __init__(self, server: Server, protocol: Protocol, route: str) -> None:
         super().__init__()
         self.server = server
         self.protocol = protocol
-        self.translate = translate
+        self.route = route
         self.streaming = False  # The headers of a stream have been sent.
         self.outcome = CLIENT_LEFT  # This holds until all but the last bytes are sent.
+        self.usage: Usage | None = None
+        self.error_code: str | None = None
+        self.param_names: Mapping[str, str] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.http = HttpRequest(scope, receive)
@@ -68,7 +60,7 @@ class Exchange(Response):
         try:
             await _race(self._respond(), self._wait_for_disconnect())
         finally:
-            self.server.metrics.requests.labels(self.outcome).inc()
+            self.server.record(self.route, self.outcome, self.usage, self.error_code)
 
     async def _wait_for_disconnect(self) -> None:
         await self.body_received.wait()
@@ -79,13 +71,15 @@ class Exchange(Response):
         try:
             with self.server.memory.reservation() as reservation:
                 prepared = await self._prepare(reservation)
+                if prepared.scorers:
+                    await self._score_prompts(prepared)
                 with self.server.worker.running(prepared.choices) as job:
                     await (self._stream(job, prepared) if prepared.stream else self._send_whole(job, prepared))
         except (ClientDisconnect, TimeoutError):  # The client has left, or has stopped reading.
             return
         except ApiError as refusal:
             forget_frames(refusal)
-            await self._send_error(refusal)
+            await self._send_error(refusal.renamed(self.param_names))
         except Exception as error:
             log_failure("A request failed.", error)
             await self._send_error(internal_error())
@@ -94,45 +88,61 @@ class Exchange(Response):
         body = await receive_body(self.http, self.server.limits, reservation)
         self.body_received.set()
         self.arrived = time.perf_counter()
-        request, self.writer = self.translate(parse_body(body), self.server.card)
+        translate = self.protocol.answering[self.route]
+        request, self.writer = translate(parse_body(body), self.server.card)
+        self.param_names = request.param_names
         reservation.resize(bytes_to_prepare(request, len(body)))
         return request
 
-    async def _prepare(self, reservation: Reservation) -> _Prepared:
+    async def _prepare(self, reservation: Reservation) -> Prepared:
         request = await self._read_request(reservation)
-        scope = scope_of(api_key(self.http.headers), request.user_ids)
+        scope = scope_of(self.http.state.api_key, request.user_ids)
         with self.server.worker.claim(request.answers):
-            choices = await self.server.prepare(request, scope, reservation)
-        return _Prepared(choices, request.n, request.stream)
+            prepared = await self.server.prepare(request, scope, reservation)
+        reservation.resize(reservation.size + bytes_to_repeat(self.writer.repeated_bytes))
+        return prepared
 
-    async def _stream(self, job: Job, prepared: _Prepared) -> None:
+    async def _score_prompts(self, prepared: Prepared) -> None:
+        """Complete the echoes' log-probabilities. The answers keep their places in the queue meanwhile."""
+        worker = self.server.worker
+        unused_places = max(0, len(prepared.choices) - len(prepared.scorers))
+        with worker.claim(unused_places), worker.running(prepared.scorers) as job:
+            while job.unfinished:
+                delta = await job.next_delta()
+                prepared.echoes[delta.index].logprobs += delta.logprobs
+
+    async def _stream(self, job: Job, prepared: Prepared) -> None:
+        for delta in prepared.begin_answers():
+            await self._stream_delta(delta, prepared)
         while job.unfinished:
-            await self._send_chunk(self.writer.chunk(await self._next_delta(job)))
+            await self._stream_delta(await job.next_delta(), prepared)
         await self._send_chunk(self.writer.last_chunk(self._conclude(prepared)), last=True)
 
-    async def _send_whole(self, job: Job, prepared: _Prepared) -> None:
-        deltas_by_answer: list[list[Delta]] = [[] for _ in prepared.choices]
+    async def _stream_delta(self, delta: Delta, prepared: Prepared) -> None:
+        opening = "" if self.streaming else self.writer.first_chunk(prepared.usage(self.arrived))
+        await self._send_chunk(opening + self.writer.chunk(delta))
+
+    async def _send_whole(self, job: Job, prepared: Prepared) -> None:
+        deltas_by_answer: list[list[Delta]] = [[] for _ in range(prepared.answers)]
+        for delta in prepared.begin_answers():
+            deltas_by_answer[delta.index].append(delta)
         while job.unfinished:
-            delta = await self._next_delta(job)
+            delta = await job.next_delta()
             deltas_by_answer[delta.index].append(delta)
         answers = [join_deltas(deltas) for deltas in deltas_by_answer]
         await self._send_response(JSONResponse(self.writer.whole(answers, self._conclude(prepared))))
 
-    async def _next_delta(self, job: Job) -> Delta:
-        delta = await job.next_delta()
-        if job.received == 1:
-            self.server.metrics.first_token.observe(time.perf_counter() - self.arrived)
-        return delta
-
-    def _conclude(self, prepared: _Prepared) -> Usage:
+    def _conclude(self, prepared: Prepared) -> Usage:
         """Count the request as answered, and return its usage."""
-        usage = count_usage(prepared.choices, prepared.answers_per_prompt)
-        self.server.metrics.count_tokens(usage)
+        self.usage = prepared.usage(self.arrived)
+        if prepared.choices or prepared.scorers:
+            self.server.metrics.count_answer(self.usage)
         self.outcome = 200
-        return usage
+        return self.usage
 
     async def _send_error(self, error: ApiError) -> None:
         self.outcome = error.status
+        self.error_code = error.code
         if self.streaming:
             await self._send_chunk(self.writer.error_chunk(error), last=True)
         else:

@@ -20,6 +20,7 @@ REQUESTS_SHARE = 0.15
 
 # These are generous estimates of what Python's objects, the tokenizer and llguidance take, in bytes.
 _PER_BYTE_OF_TEXT = 64  # This holds while a request is parsed and tokenised.
+_PER_BYTE_OF_JSON = 32
 _PER_BYTE_OF_IMAGE = 2
 _PER_PIXEL = 16  # Turning a picture upright and laying it over white takes four copies of it.
 _PER_PROMPT_TOKEN = 64
@@ -50,6 +51,10 @@ def bytes_to_prepare(request: Request, body_bytes: int) -> int:
     """The memory that a request takes from being parsed until it has its sequences."""
     image_bytes = sum(len(image.base64) for image in request.images)
     return (body_bytes - image_bytes) * _PER_BYTE_OF_TEXT + image_bytes * _PER_BYTE_OF_IMAGE
+
+
+def bytes_to_repeat(json_bytes: int) -> int:
+    return json_bytes * _PER_BYTE_OF_JSON
 
 
 def bytes_to_decode(pixels: int) -> int:

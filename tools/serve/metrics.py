@@ -22,12 +22,13 @@ class Metrics:
         self.requests = Counter("requests", "Requests by status. 499 means that the client left.", ["status"], **common)
         self.tokens = Counter("tokens", "Tokens of answered requests: prompt, cached, completion.", ["kind"], **common)
         self.first_token = Histogram(
-            "first_token_seconds", "Time to a request's first text.", buckets=_BUCKET_SECONDS, **common
+            "first_token_seconds", "Time to a request's first token.", buckets=_BUCKET_SECONDS, **common
         )
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
-    def count_tokens(self, usage: Usage) -> None:
+    def count_answer(self, usage: Usage) -> None:
+        self.first_token.observe(usage.prompt_seconds)
         self.tokens.labels("prompt").inc(usage.prompt_tokens)
         self.tokens.labels("cached").inc(usage.cached_tokens)
         self.tokens.labels("completion").inc(usage.completion_tokens)

@@ -21,6 +21,7 @@ class Prompt:
     param: str  # Errors blame the request's parameter of this name.
     message_ends: list[int] = field(default_factory=list)  # Another request may reuse the prompt up to these lengths.
     pixels: dict[str, Tensor] = field(default_factory=dict)
+    text: str | None = None  # A raw prompt came as this text.
 
 
 def chat_prompt(model: Any, template: Template, conversation: Conversation, reservation: Reservation) -> Prompt:
@@ -43,4 +44,4 @@ def raw_prompt(tokenizer: Any, prompt: RawPrompt) -> Prompt:
     added = is_added.index(0) if 0 in is_added else 0
     if ids[:added] == ids[added : 2 * added]:
         ids = ids[added:]
-    return Prompt(ids, "prompt")
+    return Prompt(ids, "prompt", text=prompt)

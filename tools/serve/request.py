@@ -75,21 +75,18 @@ RawPrompt = str | list[int]
 
 @dataclass(frozen=True)
 class Sampling:
-    """Options of generate(), under its names. None leaves an option to the model's generation config."""
+    """Options of generate(), under its names. None means that the request does not give the option."""
 
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
+    typical_p: float | None = None
     repetition_penalty: float | None = None
+    repetition_window: int | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
-
-    @property
-    def has_cutoff(self) -> bool:
-        """Whether the request limits the tokens to sample from."""
-        return bool(self.top_k or self.min_p or (self.top_p is not None and self.top_p < 1))
 
 
 @dataclass(frozen=True)
@@ -99,15 +96,16 @@ class Request:
     prompt: Conversation | Sequence[RawPrompt]
     n: int = 1
     stream: bool = False
-    max_tokens: int | None = None  # None asks for as many as fit.
-    default_max_tokens: int | None = None  # If the protocol has one, it caps "as many as fit".
-    max_tokens_name: str = "max_tokens"  # Errors call the parameter what the client called it.
+    max_tokens: int | None = None  # An answer gets no more than fit. With 0, the prompt is only counted or echoed.
     stops: list[str] = field(default_factory=list)
     sampling: Sampling = Sampling()
     seed: int | None = None
     schema: dict[str, Any] | None = None  # The answer is JSON that satisfies it.
     logprobs: int | None = None  # Each token's log-probability is reported, with so many of the likeliest tokens'.
+    echo: bool = False  # Each answer begins with its raw prompt, whose tokens then have log-probabilities too.
     user_ids: Mapping[str, str] = field(default_factory=dict)  # With the API key, they make up the request's scope.
+    # Errors name parameters as OpenAI's chat does. These are the names that the client's protocol has instead.
+    param_names: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def answers(self) -> int:

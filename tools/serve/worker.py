@@ -13,6 +13,7 @@ from ...engine.decode.prefixes import PrefixCache
 from ...engine.decode.scheduler import Progress, Scheduler
 from ...engine.decode.sequence import Sequence
 from .choice import Choice
+from .echo import Scorer
 from .errors import ApiError, forget_frames, internal_error, log_failure, too_busy
 from .events import Delta
 from .limits import Limits
@@ -20,14 +21,15 @@ from .limits import Limits
 IDLE_SECONDS = 1.0
 """After so long without work, the KV cache shrinks to the kept prefixes. That copies them, so it is not done sooner."""
 
+Choices = list[Choice] | list[Scorer]
+
 
 class Job:
     """A request's answers, on their way from the worker's thread to the event loop that made the job."""
 
-    def __init__(self, choices: list[Choice]) -> None:
+    def __init__(self, choices: Choices) -> None:
         self.choices = choices
         self.unfinished = len(choices)  # The last delta of so many answers has not been received.
-        self.received = 0
         self.added = False  # The scheduler has got its sequences.
         self._loop = asyncio.get_running_loop()
         self._events: asyncio.Queue[Delta | ApiError] = asyncio.Queue()  # The answers' lengths bound it.
@@ -39,7 +41,6 @@ class Job:
         event = await self._events.get()
         if isinstance(event, ApiError):
             raise event
-        self.received += 1
         if event.finish:
             self.unfinished -= 1
         return event
@@ -47,7 +48,7 @@ class Job:
 
 class _Owner(NamedTuple):
     job: Job
-    choice: Choice
+    choice: Choice | Scorer
 
 
 class Worker:
@@ -88,7 +89,7 @@ class Worker:
             self._claimed -= answers
 
     @contextmanager
-    def running(self, choices: list[Choice]) -> Iterator[Job]:
+    def running(self, choices: Choices) -> Iterator[Job]:
         """Run the choices. Any that has not ended when the block is left is aborted before the next round."""
         job = Job(choices)
         self._owners.update({choice.sequence: _Owner(job, choice) for choice in choices})

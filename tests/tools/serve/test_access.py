@@ -34,7 +34,8 @@ def test_only_loopback_and_allowed_hosts_are_answered(served):
     for host in ("localhost", "LOCALHOST:8000", "app.localhost", "127.0.0.1:1", "[::1]:8000", "proxy.example:443"):
         assert post(served, Host=host).status_code == 200
     for host in ("evil.example", "localhost.evil.example", "127.0.0.1.evil.example", "evillocalhost", "0.0.0.0", ""):
-        assert post(served, Host=host).status_code == 400
+        refusal = post(served, Host=host)
+        assert refusal.status_code == 400 and "--allow-host" in refusal.json()["error"]["message"]
         assert served.http.get("/metrics", headers={"Host": host}).status_code == 400
 
 

@@ -40,10 +40,10 @@ def test_the_defaults_follow_the_free_memory(monkeypatch):
 
 def test_what_can_never_fit_is_refused_and_an_open_length_is_what_fits(heavy):
     with serve(heavy, kv_cache_mib=1) as served:
-        for prompt, count in (([5] * 600, 1), ([5], 600)):
-            with pytest.raises(openai.BadRequestError, match="--kv-cache-mib") as caught:
-                served.complete(prompt, max_tokens=count)
-            assert caught.value.code == "context_length_exceeded"
+        with pytest.raises(openai.BadRequestError, match="--kv-cache-mib") as caught:
+            served.complete([5] * 600, max_tokens=1)
+        assert caught.value.code == "context_length_exceeded"
+        assert 256 < served.complete([5], max_tokens=600, **ENDLESS).usage.total_tokens <= 512
         answer = served.chat(max_tokens=None, **ENDLESS)
         assert answer.choices[0].finish_reason == "length" and 256 < answer.usage.total_tokens <= 512
         assert served.chat(max_tokens=answer.usage.completion_tokens).choices

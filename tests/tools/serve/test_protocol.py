@@ -28,7 +28,8 @@ def streamed(chunks, index=0):
 def test_a_chat_is_the_backbones(served, lfm, tok):
     expected, answer = backbone_text(lfm, tok, chat_ids(tok)), served.chat()
     (choice,), used = answer.choices, answer.usage
-    assert (choice.message.content, choice.finish_reason, answer.model) == (expected, "length", "any")
+    assert (choice.message.content, choice.finish_reason) == (expected, "length")
+    assert answer.model == lfm.config.base_model_name_or_path
     assert (used.prompt_tokens, used.completion_tokens, used.total_tokens) == (n := len(chat_ids(tok)), 12, n + 12)
     *chunks, last = served.chat(stream=True, stream_options={"include_usage": True})
     assert streamed(chunks) == expected and len({chunk.id for chunk in chunks}) == 1 < len(chunks)
@@ -245,15 +246,13 @@ REFUSED = {
         [{"role": "robot", "content": "x"}],
         [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "cat.png"}}]}],
         [{"role": "user", "content": "x " * 500}],
-        [{"role": "assistant", "tool_calls": [function(arguments="{")]}],
         [{"role": "user", "tool_calls": [function(arguments="{}")]}],
         [{"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}],
-        [{"role": "assistant", "refusal": "No."}],
-        [{"role": "assistant", "content": "The", "prefix": True}],
+        [{"role": "assistant", "audio": {"id": "a"}}],
         [{"role": "user", "content": "What is it?", "images": ["AAAA"]}],
         [{"role": "user", "content": [{"type": "image_url", "text": "This", "image_url": {"url": "data:;base64,"}}]}],
     ],
-    "max_tokens": [0, 201, "9"],
+    "max_tokens": [0, -2, "9"],
     "n": [0, 129],
     "temperature": [-1, "hot"],
     "top_logprobs": [21, 2],
@@ -283,9 +282,11 @@ REFUSED = {
     ],
     "tool_choice": ["required", function(), "some"],
     "chat_template_kwargs": [{"chat_template": "{{ 1 }}"}, {"tokenize": True}],
-    "stream_options": [{"include_obfuscation": True}],
-    "store": [True],
-    "reasoning_effort": ["high"],
+    "stream_options": [{"include_usage": "yes"}],
+    "reasoning_effort": ["some"],
+    "continue_final_message": [True],
+    "add_generation_prompt": [False],
+    "web_search_options": [{}],
     "functions": [[]],
     "temprature": [1],
 }
@@ -300,7 +301,7 @@ def test_what_cannot_be_honoured_is_named_before_a_stream_starts(served, name):
 
 
 def test_other_bad_requests(served):
-    for name, value in (("prompt", []), ("prompt", [384]), ("prompt", [[2**70]]), ("echo", True), ("best_of", 2)):
+    for name, value in (("prompt", []), ("prompt", [384]), ("prompt", [[2**70]]), ("max_tokens", 0), ("best_of", 2)):
         with pytest.raises(openai.BadRequestError, match=name):
             served.complete("x", extra_body={name: value})
     with pytest.raises(openai.BadRequestError, match="200 answers"):
@@ -318,7 +319,8 @@ def test_other_bad_requests(served):
 def test_models_and_the_api_key(lfm):
     with serve(lfm, key="sesame") as served:
         (card,) = served.client.models.list()
-        assert card.id == lfm.config.base_model_name_or_path and served.client.models.retrieve("a/b").id == "a/b"
+        assert card.id == lfm.config.base_model_name_or_path == served.client.models.retrieve("a/b").id
+        assert card.context_length == lfm.limits.context
         with pytest.raises(openai.AuthenticationError):
             served.client.with_options(api_key="sesam").completions.create(model="any", prompt="x")
         statuses = [served.http.get(path).status_code for path in ("/v1/models", "/health", "/metrics")]

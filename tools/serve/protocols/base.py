@@ -1,38 +1,34 @@
 """What a protocol gives the server: its routes, and translations of requests, answers and errors."""
 
 import json
+import secrets
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
-
-from ....engine.structure.matchers import brief
+from ..card import ModelCard
 from ..errors import ApiError
-from ..events import Delta, Usage
+from ..events import Delta, Logprob, Usage
 from ..request import Request
 
 Json = dict[str, Any]
-Body = TypeVar("Body", bound=BaseModel)
-
-
-@dataclass(frozen=True)
-class ModelCard:
-    """What the server says about its model. `created` is the Unix time at which it started."""
-
-    name: str
-    created: int
 
 
 class Writer(ABC):
     """Translates the events of one request to a body, or to the chunks of a stream."""
 
     stream_type = "text/event-stream; charset=utf-8"
+    repeated_bytes = 0  # It keeps so much of the request's JSON, in order to repeat it.
 
     @abstractmethod
     def whole(self, answers: list[Delta], usage: Usage) -> Json:
         """The body of a response that is not streamed."""
+
+    def first_chunk(self, usage: Usage) -> str:
+        """What begins a stream. Only the prompt's part of the usage is final by then."""
+        return ""
 
     @abstractmethod
     def chunk(self, delta: Delta) -> str: ...
@@ -53,25 +49,47 @@ class Protocol:
     answering: Mapping[str, Translate]
     """The POST routes that run the model."""
 
-    describing: Mapping[str, Callable[..., Json]]
-    """The GET routes. Each function takes the `ModelCard`, and the parameters of its path."""
+    describing: Mapping[tuple[str, str], Callable[[ModelCard], Json]]
+    """The routes that only describe the model, by their method and path."""
 
     error_body: Callable[[ApiError], Json]
 
+    @property
+    def routes(self) -> list[str]:
+        return [*self.answering, *(path for _, path in self.describing)]
+
+
+def json_line(data: Json) -> str:
+    """The JSON is in ASCII, since some readers of lines also break them at characters such as U+2028."""
+    return json.dumps(data, separators=(",", ":")) + "\n"
+
 
 def server_sent_event(data: Json) -> str:
-    """The JSON is in ASCII, since some readers of lines also break them at characters such as U+2028."""
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+    return f"data: {json_line(data)}\n"
 
 
-def validate(kind: type[Body], body: Json) -> Body:
-    """Check a body against a pydantic class, and name the first parameter at fault. A null counts as left out."""
-    try:
-        return kind.model_validate({name: value for name, value in body.items() if value is not None})
-    except ValidationError as error:
-        fault = error.errors(include_url=False, include_input=False)[0]
-        param = brief(str(fault["loc"][0]))
-        path = brief(".".join(map(str, fault["loc"])))
-        if fault["type"] == "extra_forbidden":
-            raise ApiError(f"{path} is not supported. Leave it out.", param, code="unsupported_parameter") from error
-        raise ApiError(f"{path}: {fault['msg']}.", param) from error
+def named_event(kind: str, **fields: Any) -> str:
+    """A server-sent event that has its kind both as its name and as its data's `type`."""
+    return f"event: {kind}\n" + server_sent_event({"type": kind, **fields})
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def timestamp(unix_time: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(unix_time))
+
+
+def token_text(logprob: Logprob) -> str:
+    """A token may hold only a part of a character, which is then shown as escaped bytes."""
+    return logprob.text.decode(errors="backslashreplace")
+
+
+def logprob_entries(logprobs: list[Logprob]) -> list[Json]:
+    """Log-probabilities as OpenAI's chat and Responses give them, and Ollama too."""
+    return [_logprob_entry(logprob) | {"top_logprobs": list(map(_logprob_entry, logprob.top))} for logprob in logprobs]
+
+
+def _logprob_entry(logprob: Logprob) -> Json:
+    return {"token": token_text(logprob), "logprob": logprob.value, "bytes": list(logprob.text)}

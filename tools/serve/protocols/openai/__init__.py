@@ -1,1 +1,1 @@
-"""OpenAI's protocol: chat completions, completions and the list of models."""
+"""OpenAI's protocols: chat completions, completions, Responses and the list of models."""

@@ -1,14 +1,13 @@
-"""The bodies, chunks and errors of OpenAI's responses."""
+"""The bodies, chunks and errors of OpenAI's chat completions and completions."""
 
 import json
-import secrets
 import time
 from abc import abstractmethod
 
 from ...calls.base import ToolCall
 from ...errors import ApiError
 from ...events import Delta, Logprob, Usage
-from ..base import Json, Writer, server_sent_event
+from ..base import Json, Writer, logprob_entries, new_id, server_sent_event, token_text
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
 _DONE = "data: [DONE]\n\n"
@@ -29,7 +28,7 @@ class _ChoicesWriter(Writer):
     def __init__(self, model: str, with_logprobs: bool, streams_usage: bool) -> None:
         self.with_logprobs = with_logprobs
         self.streams_usage = streams_usage
-        self.header = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+        self.header = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model}
 
     def whole(self, answers: list[Delta], usage: Usage) -> Json:
         choices = [self._choice(answer, streamed=False) for answer in answers]
@@ -64,7 +63,7 @@ class _ChoicesWriter(Writer):
 
 
 class ChatWriter(_ChoicesWriter):
-    id_prefix = "chatcmpl"
+    id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
@@ -87,15 +86,11 @@ class ChatWriter(_ChoicesWriter):
         return {"delta" if streamed else "message": message}
 
     def _logprobs(self, logprobs: list[Logprob]) -> Json:
-        content = []
-        for logprob in logprobs:
-            alternatives = [_chat_logprob(alternative) for alternative in logprob.top]
-            content.append(_chat_logprob(logprob) | {"top_logprobs": alternatives})
-        return {"content": content}
+        return {"content": logprob_entries(logprobs)}
 
 
 class CompletionWriter(_ChoicesWriter):
-    id_prefix = "cmpl"
+    id_prefix = "cmpl-"
     whole_object = "text_completion"
     chunk_object = "text_completion"
 
@@ -104,9 +99,9 @@ class CompletionWriter(_ChoicesWriter):
 
     def _logprobs(self, logprobs: list[Logprob]) -> Json:
         return {
-            "tokens": [_token_text(logprob) for logprob in logprobs],
+            "tokens": [token_text(logprob) for logprob in logprobs],
             "token_logprobs": [logprob.value for logprob in logprobs],
-            "top_logprobs": [_values_by_token(*logprob.top, logprob) for logprob in logprobs],
+            "top_logprobs": [_values_by_token(logprob) for logprob in logprobs],
             "text_offset": [logprob.offset for logprob in logprobs],
         }
 
@@ -123,17 +118,14 @@ def _usage(usage: Usage) -> Json:
 
 def _tool_call(call: ToolCall) -> Json:
     function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+    return {"id": new_id("call_"), "type": "function", "function": function}
 
 
-def _token_text(logprob: Logprob) -> str:
-    """A token may hold only a part of a character, which is then shown as escaped bytes."""
-    return logprob.text.decode(errors="backslashreplace")
-
-
-def _chat_logprob(logprob: Logprob) -> Json:
-    return {"token": _token_text(logprob), "logprob": logprob.value, "bytes": list(logprob.text)}
-
-
-def _values_by_token(*logprobs: Logprob) -> dict[str, float]:
-    return {_token_text(logprob): logprob.value for logprob in logprobs}
+def _values_by_token(logprob: Logprob) -> Json | None:
+    """The likeliest tokens and the chosen one. Of two tokens with the same text, the likelier counts."""
+    if logprob.value is None:
+        return None
+    values: Json = {}
+    for candidate in (*logprob.top, logprob):
+        values.setdefault(token_text(candidate), candidate.value)
+    return values

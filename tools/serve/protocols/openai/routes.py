@@ -1,34 +1,47 @@
-"""The routes of OpenAI's protocol."""
+"""The routes of OpenAI's protocols."""
 
+from ...card import ModelCard
 from ...request import Request
-from ..base import Json, ModelCard, Protocol, Writer, validate
+from ..base import Json, Protocol, Writer
+from ..bodies import validate
 from .answers import ChatWriter, CompletionWriter, error_body
 from .requests import ChatBody, CompletionBody
+from .responses.answers import ResponseWriter
+from .responses.requests import ResponseBody
 
 
 def _chat(fields: Json, card: ModelCard) -> tuple[Request, Writer]:
     body = validate(ChatBody, fields)
-    writer = ChatWriter(body.model or card.name, body.logprobs, bool(body.stream_options.include_usage))
-    return body.translate(), writer
+    return body.translate(), ChatWriter(card.name, body.logprobs, body.stream_options.include_usage)
 
 
 def _completion(fields: Json, card: ModelCard) -> tuple[Request, Writer]:
     body = validate(CompletionBody, fields)
-    with_logprobs = body.logprobs is not None
-    writer = CompletionWriter(body.model or card.name, with_logprobs, bool(body.stream_options.include_usage))
-    return body.translate(), writer
+    return body.translate(), CompletionWriter(card.name, body.logprobs is not None, body.stream_options.include_usage)
 
 
-def _model(card: ModelCard, name: str) -> Json:
-    return {"id": name, "object": "model", "created": card.created, "owned_by": "diffusion-lfm"}
+def _response(fields: Json, card: ModelCard) -> tuple[Request, Writer]:
+    return validate(ResponseBody, fields).translate(), ResponseWriter(card.name, fields)
+
+
+def _model(card: ModelCard) -> Json:
+    return {
+        "id": card.name,
+        "object": "model",
+        "created": card.created,
+        "owned_by": "diffusion-lfm",
+        "precision": card.precision,
+        "context_length": card.context,
+        "max_model_len": card.context,  # Clients that were written for vLLM look for the context here.
+    }
 
 
 def _models(card: ModelCard) -> Json:
-    return {"object": "list", "data": [_model(card, card.name)]}
+    return {"object": "list", "data": [_model(card)]}
 
 
 OPENAI = Protocol(
-    answering={"/v1/chat/completions": _chat, "/v1/completions": _completion},
-    describing={"/v1/models": _models, "/v1/models/{name:path}": _model},
+    answering={"/v1/chat/completions": _chat, "/v1/completions": _completion, "/v1/responses": _response},
+    describing={("GET", "/v1/models"): _models, ("GET", "/v1/models/{name:path}"): _model},
     error_body=error_body,
 )

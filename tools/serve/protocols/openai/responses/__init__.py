@@ -1,0 +1,1 @@
+"""OpenAI's Responses protocol, without its state: each request brings its whole conversation."""
