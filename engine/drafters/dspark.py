@@ -3,6 +3,9 @@
 A few Qwen3 layers read a canvas that has the last settled token and a block of masks. Their context is not the text
 but the backbone's hidden states, which each layer turns into keys and values. DSpark adds two heads: a Markov head
 biases each canvas position's logits by the token before it, and a confidence head says how likely the guess is to hold.
+
+Verifying picks the token whose logit, plus its noise times the temperature, is largest. So the drafter adds the same
+to its own logits, and their softmax says how likely each token is to win. `csrc/dspark.c` does all this in C.
 """
 
 from collections.abc import Sequence
@@ -13,13 +16,21 @@ import torch
 from torch import Tensor
 
 from ..backends.base import Backend
-from ..backends.ops import Ops, Step
-from ..model.batch import ForwardOutput, Layout, Segment, upload
+from ..backends.layers import Stack
+from ..backends.ops import Function, Ops, Step
+from ..model.batch import Batch, ForwardOutput, Layout, Segment, upload
 from ..model.description import Attention, Layer, Norm, Projection
+from ..model.noise import gumbel_tensor
 from ..model.rotary import Rotary
 from .base import Drafter
-from .draft import Draft, sampling_inputs
+from .draft import ALTERNATIVES, Draft
 from .pacing import DraftCosts, Pacer
+
+SHORTLIST = 32
+"""Only this many of a position's likeliest tokens get their noise. A token below them is a poor guess anyway."""
+MAX_ODDS = 19
+"""The noise changes a confidence only while the drafter's own odds are within this factor of even. Beyond that, the
+risk lies in what the drafter does not know, and not in the noise."""
 
 
 class MarkovHead(NamedTuple):
@@ -37,23 +48,16 @@ class BlockDescription:
     mask_token: int
     feature_layers: Sequence[int]
     features: Projection  # from the feature layers' hidden states, side by side
-    keys_and_values: Projection  # from the features, for all layers at once
+    keys_and_values: list[Projection]  # from the features, for each layer
     layers: list[Layer]
     norm: Norm
     rotary: Rotary
     embedding: Tensor | None  # None where the backbone's serves
-    head: Projection | None  # None where the backbone's serves
+    head: Projection | None  # None where the first rows of the backbone's serve
+    tokens: Tensor  # the token that each row of the head scores
     markov: MarkovHead | None
     confidence: Projection | None  # from a position's state, and perhaps its Markov vector
     weights: int  # how many a draft reads
-
-
-def _key_placement(layer: Layer, rotary: Rotary, ops: Ops) -> Step:
-    """Make the step that norms, rotates and stores a layer's keys and values, where there are no queries."""
-    attention = layer.mixer
-    assert isinstance(attention, Attention) and attention.head_norm and attention.head_norm.weight is not None
-    key_norm = replace(attention.head_norm, weight=attention.head_norm.weight[attention.shape.heads :])
-    return ops.placement(replace(attention.shape, heads=0), rotary, key_norm)
 
 
 class BlockDrafter(Drafter):
@@ -63,25 +67,51 @@ class BlockDrafter(Drafter):
 
     def __init__(self, backend: Backend, description: BlockDescription) -> None:
         self.backend = backend
-        self.description = description
         self.kind = description.kind
         self.weights = description.weights
         self.costs = DraftCosts(self.weights / backend.backbone.active_parameters, description.block_size)
+        self.positions = description.block_size - description.first_position
+        self.state_indices = [backend.backbone.feature_layers.index(depth) for depth in description.feature_layers]
+        self._masks = [description.mask_token] * (description.block_size - 1)
 
-        ops = backend.drafting_ops(description.weights)
-        state_indices = [backend.backbone.feature_layers.index(depth) for depth in description.feature_layers]
-        self._state_indices = upload(state_indices, backend.device)
+    def can_draft(self, draft: Draft) -> bool:
+        """It needs the backbone's hidden states for all tokens but the last."""
+        return len(draft.cache.tokens) == len(draft.context) - 1
+
+    def canvases(self, drafts: Sequence[Draft]) -> Batch:
+        size = 1 + len(self._masks)
+        segments = [Segment(draft.cache, [draft.context[-1], *self._masks], canvas=size) for draft in drafts]
+        return self.backend.batch(segments)
+
+
+class TorchBlockDrafter(BlockDrafter):
+    """A published drafter in torch operations. It drafts whole blocks, with a single read of the device."""
+
+    def __init__(self, backend: Backend, description: BlockDescription) -> None:
+        super().__init__(backend, description)
+        self.description = description
+        ops = backend.ops.unlimited()
+        self._state_indices = upload(self.state_indices, backend.device)
         self._features = ops.projection(description.features)
-        self._keys_and_values = ops.projection(description.keys_and_values)
+        self._keys_and_values = ops.projection(_side_by_side(description.keys_and_values))
         self._placements = [_key_placement(layer, description.rotary, ops) for layer in description.layers]
         attention = description.layers[0].mixer
         assert isinstance(attention, Attention)
         self._entries_shape = -1, len(description.layers), 2 * attention.shape.kv_heads, attention.shape.head_dim
-        self._stack = backend.stack(description.layers, description.rotary, ops)
+        self._stack = Stack(description.layers, description.rotary, ops)
         self._norm = ops.norm(description.norm)
-        self._head = ops.projection(description.head) if description.head else backend.logits
+        self._head = self._build_head(ops)
         self._markov_logits = ops.projection(description.markov.to_logits) if description.markov else None
         self._confidence = ops.projection(description.confidence) if description.confidence else None
+
+    def _build_head(self, ops: Ops) -> Function:
+        backbone = self.backend.backbone
+        tokens = self.description.tokens
+        if self.description.head:
+            return ops.projection(self.description.head)
+        if len(tokens) == backbone.config.vocab_size:
+            return self.backend.logits
+        return ops.projection(Projection((backbone.head_rows(tokens).to(backbone.dtype),)))
 
     def observe(self, output: ForwardOutput) -> None:
         self.backend.run(self._store_context, output.batch, output.states)
@@ -93,34 +123,48 @@ class BlockDrafter(Drafter):
             place(layer_entries, layout)
         return ()
 
-    def can_draft(self, draft: Draft) -> bool:
-        """It needs the backbone's hidden states for all tokens but the last."""
-        return len(draft.cache.tokens) == len(draft.context) - 1
-
     def grow(self, drafts: Sequence[Draft], pacer: Pacer) -> None:
-        backend = self.backend
-        size = self.description.block_size
-        masks = [self.description.mask_token] * (size - 1)
-        batch = backend.batch([Segment(draft.cache, [draft.context[-1], *masks], canvas=size) for draft in drafts])
-        sampling = sampling_inputs(drafts, size - self.description.first_position, backend.device)
-        (blocks,) = backend.run(self._draft_blocks, batch, *sampling)
+        (blocks,) = self.backend.run(self._draft_blocks, self.canvases(drafts), *self._sampling_inputs(drafts))
         for draft, block in zip(drafts, blocks.tolist(), strict=True):
             draft.follow(block)
 
-    def _draft_blocks(self, layout: Layout, scales: Tensor | None = None, noise: Tensor | None = None) -> tuple[Tensor]:
-        """Return one candidate for each position, as [drafts, positions, 2, 1]: its token and its confidence."""
-        draft_count = len(layout.sizes)
+    def _sampling_inputs(self, drafts: Sequence[Draft]) -> tuple[Tensor, ...]:
+        """Return the temperatures [drafts, 1] and the draws [drafts, positions], or nothing if all are greedy."""
+        if not any(draft.temperature for draft in drafts):
+            return ()
+        device = self.backend.device
+        temperatures = upload([[draft.temperature] for draft in drafts], device, "float32")
+        draws = upload([[draft.draw(depth) for depth in range(self.positions)] for draft in drafts], device)
+        return temperatures, draws
+
+    def _draft_blocks(
+        self, layout: Layout, temperatures: Tensor | None = None, draws: Tensor | None = None
+    ) -> tuple[Tensor]:
+        """Pick from left to right. Returns the candidates, as [drafts, positions, 2, k]."""
+        markov = self.description.markov
         states = self._denoise(layout)
-        logits = self._head(states.flatten(0, 1)).float().unflatten(0, (draft_count, -1))
-        if scales is not None and noise is not None:
-            logits = logits * scales[..., None] + noise[..., : logits.shape[-1]]
-        if self._markov_logits:
-            last_settled = layout.tokens.view(draft_count, -1)[:, 0]
-            tokens, markov_vectors = self._pick_in_order(logits, last_settled, scales)
-            states = torch.cat([states, markov_vectors], dim=2)
-        else:
-            tokens = logits.argmax(dim=2)
-        return (torch.stack([tokens.float(), self._confidences(states, logits)], dim=2)[..., None],)
+        all_logits = self._head(states.flatten(0, 1)).float().unflatten(0, states.shape[:2])
+        previous = layout.tokens.view(len(states), -1)[:, 0]
+        block = []
+        for position in range(self.positions):
+            state = states[:, position]
+            logits = all_logits[:, position]
+            if markov and self._markov_logits:
+                vector = markov.vectors.index_select(0, previous).to(state.dtype)
+                logits = logits + self._markov_logits(vector)
+                state = torch.cat([state, vector], dim=1)
+            shortlist = logits.softmax(dim=1).topk(min(SHORTLIST, logits.shape[1]))
+            tokens = self.description.tokens[shortlist.indices]
+            probabilities = shortlist.values
+            if temperatures is not None and draws is not None:
+                noise = temperatures * gumbel_tensor(draws[:, position, None], tokens)
+                probabilities = _with_noise(probabilities, noise)
+            best = probabilities.topk(min(1 + ALTERNATIVES, probabilities.shape[1]))
+            tokens = tokens.gather(1, best.indices)
+            confidences = self._confidences(state, best.values, shortlist.values[:, :1])
+            block.append(torch.stack([tokens.float(), confidences], dim=1))
+            previous = tokens[:, 0]
+        return (torch.stack(block, dim=1),)
 
     def _denoise(self, layout: Layout) -> Tensor:
         """Return the final states of the positions that predict a token, [drafts, positions, hidden]."""
@@ -133,26 +177,40 @@ class BlockDrafter(Drafter):
         canvases = self._norm(x).unflatten(0, (len(layout.sizes), -1))
         return canvases[:, description.first_position : description.block_size]
 
-    def _pick_in_order(self, logits: Tensor, previous: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Pick from left to right, adding the Markov head's bias to `logits` in place.
-
-        Returns the tokens [drafts, positions], and the Markov vectors that biased them.
-        """
-        assert self.description.markov and self._markov_logits
-        tokens = []
-        vectors = []
-        for position_logits in logits.unbind(1):
-            vector = self.description.markov.vectors.index_select(0, previous).to(self.backend.ops.dtype)
-            bias = self._markov_logits(vector)
-            position_logits.add_(bias if scales is None else bias * scales)
-            previous = position_logits.argmax(dim=1)
-            tokens.append(previous)
-            vectors.append(vector)
-        return torch.stack(tokens, dim=1), torch.stack(vectors, dim=1)
-
-    def _confidences(self, states: Tensor, logits: Tensor) -> Tensor:
+    def _confidences(self, state: Tensor, probabilities: Tensor, best_without_noise: Tensor) -> Tensor:
+        """Correct the candidates' probabilities [drafts, k] by the confidence head, if there is one."""
         if not (self.description.confidence and self._confidence):
-            return logits.softmax(dim=2).amax(dim=2)
-        input_width = self.description.confidence.weights[0].shape[1]  # it may leave out the Markov vectors
-        scores = self._confidence(states[..., :input_width].flatten(0, 1))
-        return scores.view(logits.shape[:2]).float().sigmoid()
+            return probabilities
+        input_width = self.description.confidence.weights[0].shape[1]  # it may leave out the Markov vector
+        head_log_odds = self._confidence(state[:, :input_width]).float()
+        best, runners_up = probabilities.tensor_split([1], dim=1)
+        # The head does not know the noise, so it is told how far that has moved the odds.
+        confidence = (head_log_odds + _log_odds(best) - _log_odds(best_without_noise)).sigmoid()
+        # The runners-up share the head's doubt of the drafter, and have at most what it leaves for them.
+        scale = torch.fmin(confidence / best, (1 - confidence) / (1 - best))
+        return torch.cat([confidence, runners_up * scale], dim=1)
+
+
+def _side_by_side(projections: Sequence[Projection]) -> Projection:
+    """Join projections that read the same input through the same norm."""
+    weights = tuple(weight for projection in projections for weight in projection.weights)
+    biases = [projection.bias for projection in projections if projection.bias is not None]
+    return Projection(weights, torch.cat(biases) if biases else None, projections[0].norm)
+
+
+def _key_placement(layer: Layer, rotary: Rotary, ops: Ops) -> Step:
+    """Make the step that norms, rotates and stores a layer's keys and values, where there are no queries."""
+    attention = layer.mixer
+    assert isinstance(attention, Attention) and attention.head_norm and attention.head_norm.weight is not None
+    key_norm = replace(attention.head_norm, weight=attention.head_norm.weight[attention.shape.heads :])
+    return ops.placement(replace(attention.shape, heads=0), rotary, key_norm)
+
+
+def _with_noise(probabilities: Tensor, noise: Tensor) -> Tensor:
+    """Add noise to the logits of a shortlist's probabilities [drafts, n]. All other tokens' logits stay as they are."""
+    others = (1 - probabilities.sum(dim=1, keepdim=True)).clamp_min(0)
+    return torch.cat([probabilities.log() + noise, others.log()], dim=1).softmax(dim=1)[:, :-1]
+
+
+def _log_odds(probability: Tensor) -> Tensor:
+    return (probability / (1 - probability)).clamp(1 / MAX_ODDS, MAX_ODDS).log()

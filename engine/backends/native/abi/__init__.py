@@ -4,16 +4,23 @@ A test checks every constant, structure and function here against the compiler. 
 fills one in must keep its tensor alive.
 """
 
-# ruff: noqa: F403, F405 (as in C, the four headers share one namespace)
+# ruff: noqa: F403, F405 (as in C, the headers share one namespace)
 import ctypes
 from typing import Any
 
 from .calls import *
 from .drafting import *
+from .dspark import *
 from .engine import *
 from .weights import *
 
-FUNCTIONS: dict[str, Any] = {**GENERAL_FUNCTIONS, **WEIGHT_FUNCTIONS, **PASS_FUNCTIONS, **DRAFTING_FUNCTIONS}
+FUNCTIONS: dict[str, Any] = {
+    **GENERAL_FUNCTIONS,
+    **WEIGHT_FUNCTIONS,
+    **PASS_FUNCTIONS,
+    **DRAFTING_FUNCTIONS,
+    **DSPARK_FUNCTIONS,
+}
 """The parameters of each function that returns a `Size`."""
 
 
