@@ -1,5 +1,6 @@
 """The interface of a row in the registry of drafters."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from ...drafters.base import Drafter
 from ...model.denoiser import Denoiser
 from ..additions import Additions
 from ..loading import Source
+from ..repository_files import find_file
 
 
 class LoadedDrafter(nn.Module, ABC):
@@ -41,9 +43,21 @@ class LoadedDrafter(nn.Module, ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def build(self, engine: Engine) -> Drafter:
+    def build(self, engine: Engine) -> Drafter | None:
         """Make the drafter that runs on `engine.backend`. The engine has all its other parts already."""
 
     def trusted_denoiser(self) -> Denoiser | None:
         """Return a denoiser that it brings for this very backbone, whose tokens may therefore go unverified."""
         return None
+
+
+def read_drafter_config(repository: Source) -> dict[str, Any]:
+    try:
+        file = find_file(repository.name, "config.json", repository.hub)
+        if file is None:
+            raise OSError("it has no config.json")
+        return dict(json.loads(file.read_bytes()))
+    except (OSError, TypeError, ValueError, RecursionError) as error:
+        raise OSError(
+            f"The drafter {repository.name} can't be downloaded or read ({type(error).__name__}: {error})."
+        ) from error
