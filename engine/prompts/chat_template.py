@@ -75,6 +75,9 @@ class ChatTemplate:
                 raise BrokenTemplateError(f"it fails on any message ({cause})") from error
             raise ValueError(f"The backbone's chat template refuses these turns ({cause}). Change them.") from error
 
+    def mentions(self, text: str) -> bool:
+        return text in self._source
+
     @property
     def writes_users_text(self) -> bool:
         return bool(self._forms["user"])

@@ -1,5 +1,6 @@
 """The ids of a conversation. Only the chat template writes control tokens, and no message's text is lost."""
 
+import secrets
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -19,23 +20,67 @@ def prompt_ids(
 ) -> list[int]:
     """Return the ids after which the assistant answers. A backbone with no chat template continues the plain text.
 
-    The template also gets `variables`, such as `tools`. `no_think` sets `enable_thinking=False`, and closes a <think>
-    section that the template leaves open all the same.
+    The template also gets `variables`, such as `tools`. `no_think` sets `enable_thinking=False`. If the template knows
+    of reasoning, and leaves the model free to reason all the same, the prompt then ends with an empty <think> section.
     """
-    check_length(sum(len(text_of(turn)) for turn in messages))
     if not tokenizer.chat_template:
-        text = "\n\n".join(map(text_of, messages))
-        return control_tokens_of(tokenizer).encode(text, add_special_tokens=True)
+        return _plain_ids(tokenizer, messages)
+    template = template_of(tokenizer, (variables or {}).get("tools"))
+    return template.control_tokens.encode(_prompt_text(template, messages, no_think, variables))
 
+
+def continuation_ids(
+    tokenizer: Any, messages: Sequence[Turn], no_think: bool = False, *, variables: Mapping[str, Any] | None = None
+) -> list[int]:
+    """Return the ids after which the assistant goes on with the last message, which is its own. See `prompt_ids`."""
+    *earlier, last = messages
+    reasoning = unfinished_reasoning(last)
+    if reasoning is None and not text_of(last):
+        return prompt_ids(tokenizer, earlier, no_think, variables=variables)
+    if not tokenizer.chat_template:
+        return _plain_ids(tokenizer, messages)
+
+    template = template_of(tokenizer, (variables or {}).get("tools"))
+    control = template.control_tokens
+    if reasoning is not None:
+        text = _prompt_text(template, earlier, False, {**(variables or {}), "enable_thinking": True})
+        if not text.rstrip().endswith(control.mark(THINK)):
+            text += control.mark(THINK)
+        return control.encode(text + reasoning)
+
+    # The template writes the whole turn, and the prompt is cut where the turn's text ends.
+    end = str(secrets.randbits(64))
+    text = _prompt_text(template, [*earlier, last | {"content": text_of(last) + end}], no_think, variables)
+    return control.encode(text.partition(end)[0])
+
+
+def unfinished_reasoning(turn: Turn) -> str | None:
+    """Return the reasoning of an assistant's turn that has not got beyond it. Any other turn has none."""
+    text = text_of(turn)
+    if text.lstrip().startswith(THINK) and END_THINK not in text:
+        return text.lstrip().removeprefix(THINK)
+    return None if text else turn.get("reasoning_content") or None
+
+
+def _plain_ids(tokenizer: Any, messages: Sequence[Turn]) -> list[int]:
+    return control_tokens_of(tokenizer).encode("\n\n".join(map(text_of, messages)), add_special_tokens=True)
+
+
+def _prompt_text(
+    template: ChatTemplate, messages: Sequence[Turn], no_think: bool, variables: Mapping[str, Any] | None
+) -> str:
+    """Return the prompt as text, with a mark before each control token."""
+    check_length(sum(len(text_of(turn)) for turn in messages))
     variables = dict(variables or {})
     if no_think:
         variables["enable_thinking"] = False
-    template = template_of(tokenizer, variables.get("tools"))
     control = template.control_tokens
     text = _render_every_turn(template, [_mark_turn(turn, control) for turn in messages], variables)
-    if no_think and text.rstrip().endswith(control.mark(THINK)):
-        text += trusted(END_THINK) + "\n"
-    return control.encode(text)
+    if not no_think or text.rstrip().endswith(control.mark(END_THINK)):
+        return text
+    if text.rstrip().endswith(control.mark(THINK)):
+        return text + trusted(END_THINK) + "\n"
+    return text + trusted(THINK + END_THINK) + "\n" if template.mentions(THINK) else text
 
 
 def text_ids(tokenizer: Any, text: str) -> list[int]:
