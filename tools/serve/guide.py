@@ -12,7 +12,6 @@ from torch import Tensor
 from ...engine.structure.base import Guide
 from ...engine.structure.grammar import Grammar
 from ...engine.structure.guides import SchemaGuide
-from ...engine.structure.schemas import schema_faults
 from .calls.base import ToolCall
 from .errors import ApiError
 from .spelling import END_THINK, THINK, Spelling
@@ -25,6 +24,7 @@ ALLOWANCE_PER_TOKEN = 0.025
 """Seconds that each token of the answer adds to its allowance."""
 
 _EOS_LENGTH = 1
+_MAX_GAP = 4  # So many bytes of whitespace may stand between two calls.
 
 Step = tuple[list[int], list[int]]
 """What `Guide.advance` returns: the picked token if it is kept, and the forced tokens that follow."""
@@ -36,6 +36,7 @@ class _Phase(Enum):
     TEXT = auto()
     JSON = auto()
     CALL = auto()
+    AFTER_CALL = auto()
 
 
 class _Meter:
@@ -55,8 +56,8 @@ class ReplyGuide(Guide):
     """Leads an answer through its phases, and holds its JSON and its calls to their grammars.
 
     The markers between the phases may be special tokens, which a grammar can't name, so this class watches for them
-    and forces them itself. `thinking` says that the prompt has opened the reasoning, and `may_think` that the answer's
-    first token may. Making a guide compiles its grammars, which is slow, so do it outside the rounds.
+    and forces them itself. `thinking` is as for a `Reader`, and `may_think` lets an answer that must be JSON or a
+    call reason first. Making a guide compiles its grammars, which is slow, so do it outside the rounds.
     """
 
     def __init__(
@@ -65,7 +66,7 @@ class ReplyGuide(Guide):
         json: SchemaGuide | None,
         tools: Toolset | None,
         room: int,
-        thinking: bool = False,
+        thinking: bool | None = None,
         may_think: bool = False,
     ) -> None:
         self.spelling = spelling
@@ -74,7 +75,8 @@ class ReplyGuide(Guide):
         self.json_start = json.start(room) if json else []
         self.tools = tools
         if tools:
-            self.new_call = Grammar(spelling.vocabulary, tools.grammar(), is_json=True)  # Each call gets a copy.
+            self.new_call = Grammar(spelling.vocabulary, tools.grammar.source, is_json=False)  # Each call gets a copy.
+            self.new_call.scanner = copy.copy(tools.grammar.scanner)
             self.call_start = self.new_call.start(room)
             self.opening = spelling.encode(tools.syntax.opening)
             self.closing = spelling.encode(tools.syntax.closing)
@@ -82,8 +84,8 @@ class ReplyGuide(Guide):
         self.end_think = spelling.encode(END_THINK)
 
         self.phase = _Phase.THINKING if thinking else _Phase.TEXT
-        self.has_thought = thinking
-        self.free_text = b""  # This is what the reasoning or the free text has come to so far.
+        self.has_thought = bool(thinking)
+        self.free_text = b""  # This is what the reasoning, the free text or the gap after a call has come to so far.
         self.call: Grammar | None = None
         self.call_texts: tuple[bytes, ...] = ()  # Each stood between a finished pair of markers.
         self.meter = _Meter()
@@ -99,7 +101,7 @@ class ReplyGuide(Guide):
     def calls(self) -> list[ToolCall]:
         if not self.tools:
             return []
-        return [call for text in self.call_texts for call in self.tools.syntax.read(text.decode())]
+        return [call for text in self.call_texts for call in self.tools.read(text.decode())]
 
     def start(self, room: int) -> list[int]:
         self.meter = _Meter()  # Each sequence has its own, which its drafts share.
@@ -113,7 +115,7 @@ class ReplyGuide(Guide):
                 return self.call.forbidden()
             if self.phase is _Phase.CHOICE:
                 return self._forbidden_choices()
-            return self._mask(list(self.eos)) if self.bound else None
+            return self._mask(list(self.eos)) if self.bound and not self.call_texts else None
 
     def advance(self, token: int, room: int | None) -> Step:
         if room is not None:
@@ -125,6 +127,8 @@ class ReplyGuide(Guide):
                 return self._advance_call(token, room)
             if self.phase is _Phase.CHOICE:
                 return self._advance_choice(token, room)
+            if self.phase is _Phase.AFTER_CALL:
+                return self._advance_gap(token, room)
             if self.bound and room is not None and room <= len(self.end_think) + self._shortest_answer():
                 return [], self._cut_reasoning()
             return self._advance_text(token)
@@ -142,7 +146,7 @@ class ReplyGuide(Guide):
         return self._shortest_call()
 
     def _shortest_call(self) -> int:
-        tokens = self._next_opening() + self.call_start + (self.new_call.closing or []) + self.closing
+        tokens = self.opening + self.call_start + (self.new_call.closing or []) + self.closing
         return len(tokens) + _EOS_LENGTH
 
     def _mask(self, tokens: list[int]) -> Tensor:
@@ -178,37 +182,65 @@ class ReplyGuide(Guide):
         self.free_text += self.spelling.bytes[token]
         if not self.has_thought and self.free_text.lstrip().startswith(THINK.encode()):
             self._begin_thinking()
-        marker = self.tools.syntax.opening if self.tools and self.phase is _Phase.TEXT else END_THINK
-        marker_start = self.free_text.find(marker.encode(), max(0, token_start - len(marker)))
-        if marker_start < 0:
+        marker_end = self._find_marker_end(token_start)
+        if marker_end is None:
             return [token], []
-
-        picked = [token]
-        forced = []
-        marker_end = marker_start + len(marker)
-        if marker_end < len(self.free_text):
-            # The token reaches past the marker, where a grammar may not want it. Only its part of the marker is kept.
-            picked = []
-            forced = self.spelling.encode(self.free_text[token_start:marker_end].decode(errors="ignore"))
+        picked, forced = self._up_to(marker_end, token)
         self.think_token = None
-        forced += self._begin_answer() if self.phase is _Phase.THINKING else self._begin_call()
-        return picked, forced
+        return picked, forced + (self._begin_answer() if self.phase is _Phase.THINKING else self._begin_call())
+
+    def _find_marker_end(self, token_start: int) -> int | None:
+        """Where in the free text the marker ends that the latest token has completed, if it has completed one."""
+        syntax = self.tools.syntax if self.tools and self.phase is not _Phase.THINKING else None
+        marker = (syntax.opening if syntax else END_THINK).encode()
+        start = self.free_text.find(marker, max(0, token_start - len(marker) + 1))
+        if start < 0 or (syntax and not syntax.has_marker and self.free_text[:start].strip()):
+            return None
+        return start + len(marker)
+
+    def _up_to(self, marker_end: int, token: int) -> Step:
+        """The latest token may reach past the marker, where a grammar may not want it. Then only its start is kept."""
+        if marker_end == len(self.free_text):
+            return [token], []
+        token_start = len(self.free_text) - len(self.spelling.bytes[token])
+        return [], self.spelling.encode(self.free_text[token_start:marker_end].decode(errors="ignore"))
 
     def _begin_thinking(self) -> None:
         self.phase = _Phase.THINKING
         self.has_thought = True
 
-    def _next_opening(self) -> list[int]:
-        """The tokens that open the next call."""
-        if self.tools and self.call_texts and self.tools.syntax.separator:
-            return self.spelling.encode(self.tools.syntax.separator) + self.opening
-        return self.opening
+    def _advance_gap(self, token: int, room: int | None) -> Step:
+        """Take a token after a call. The model picks freely, and the answer ends unless it opens another call.
+
+        If the other tokens were masked instead, a model that wanted to talk could be pushed into a needless call.
+        """
+        assert self.tools
+        if token in self.eos:
+            self.done = True
+            return [token], []
+        token_start = len(self.free_text)
+        self.free_text += self.spelling.bytes[token]
+        opening = self.tools.syntax.opening.encode()
+        written = self.free_text.lstrip()
+        is_short_gap = len(self.free_text) - len(written) <= _MAX_GAP
+        if not (self.spelling.bytes[token] and is_short_gap and opening.startswith(written[: len(opening)])):
+            return self._end()
+        marker_end = self._find_marker_end(token_start)
+        if marker_end is None:
+            return [token], []
+        if room is not None and room < self._shortest_call():
+            self.ran_out = True
+            return self._end()
+        picked, forced = self._up_to(marker_end, token)
+        return picked, forced + self._begin_call()
+
+    def _end(self) -> Step:
+        self.done = True
+        return [], [self.eos[0]]
 
     def _forbidden_choices(self) -> Tensor:
-        """Forbid all but the first tokens of what may follow: reasoning, a call, JSON, or the end after a call."""
-        allowed = self._next_opening()[:1] if self.tools else []
-        if self.call_texts:
-            return ~self._mask([*allowed, *self.eos])
+        """Forbid all but the first tokens of what may follow: reasoning, a call or JSON."""
+        allowed = self.opening[:1] if self.tools else []
         allowed += self.json_start[:1]
         if self.think_token is not None:
             allowed.append(self.think_token)
@@ -223,15 +255,8 @@ class ReplyGuide(Guide):
         if opens_reasoning:
             self._begin_thinking()
             return [token], []
-        if self.tools and token == self._next_opening()[0]:
-            if self.call_texts and room is not None and room < self._shortest_call():
-                self.done = True
-                self.ran_out = True
-                return [], [self.eos[0]]
-            return [token], self._next_opening()[1:] + self._begin_call()
-        if self.call_texts or not self.json:
-            self.done = True
-            return [token], []
+        if self.tools and token == self.opening[0]:
+            return [token], self.opening[1:] + self._begin_call()
         json_start = self._begin_json()
         if json_start:
             return [token], json_start[1:]
@@ -265,11 +290,12 @@ class ReplyGuide(Guide):
         assert self.tools and self.call and self.call.scanner
         if not (self.call.complete or self.call.exhausted):
             return []
-        self.call_texts += (self.call.scanner.text,)
+        self.call_texts += (self.call.scanner.text.removeprefix(self.tools.grammar.scanner.text),)
         self.ran_out = self.ran_out or self.call.steered
         self.call = None
-        self.phase = _Phase.CHOICE
-        may_open_another = self.tools.parallel and self.tools.syntax.separator
+        self.phase = _Phase.AFTER_CALL
+        self.free_text = b""
+        may_open_another = self.tools.parallel and self.tools.syntax.separator is not None
         self.done = self.ran_out or not may_open_another
         return [*self.closing, self.eos[0]] if self.done else self.closing
 
@@ -292,8 +318,7 @@ class ReplyGuide(Guide):
     def is_valid(self) -> bool:
         if self.phase is _Phase.JSON and self.json:
             return self.json.is_valid()
-        schemas = self.tools.schemas if self.tools else {}
-        return not any(schema_faults(call.arguments, schemas[call.name]) for call in self.calls)
+        return not self.tools or all(map(self.tools.is_valid, self.calls))
 
     @property
     def steered(self) -> bool:

@@ -5,7 +5,9 @@ import string
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .calls.base import ToolCall
 from .spelling import END_THINK, THINK
+from .toolset import Toolset
 
 
 class Released(NamedTuple):
@@ -30,20 +32,31 @@ class _HiddenToken(NamedTuple):
 
 
 class Reader:
-    """Reads one answer. Its content ends before a stop string, or before `opening`, the marker of a tool call.
+    """Reads one answer. Its content ends before a stop string, or before the marker that opens a call of its `tools`.
 
     `thinking` says whether the prompt has opened the reasoning, and is None if the answer may open it itself.
     An answer is `bound` if it must be JSON or a call. In JSON, a marker is only a part of a string.
+    If the answer may make no call, the marker `barred` ends it as a stop string would.
     """
 
     def __init__(
-        self, stops: Sequence[str], thinking: bool | None = False, opening: str | None = None, bound: bool = False
+        self,
+        stops: Sequence[str],
+        thinking: bool | None = False,
+        opening: str | None = None,
+        bound: bool = False,
+        tools: Toolset | None = None,
+        barred: str | None = None,
     ) -> None:
         self.stops = stops
         self.thinking = thinking
-        self.opening = opening
+        self.tools = tools
+        self.opening = tools.syntax.opening if tools else opening or barred
         self.bound = bound
-        self.stopped = False  # A stop string has ended the answer.
+        self.barred = barred
+        self.stopped = False  # A stop string, or the barred marker, has ended the answer.
+        self.stop_string: str | None = None
+        self.calls_in_reasoning: list[ToolCall] = []  # The reasoning ended with these.
         self.calling = False  # The rest of the answer is tool calls, which its guide reads.
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._pending = ""  # This text is kept back, as it may yet become a marker.
@@ -87,7 +100,13 @@ class Reader:
     def _take_reasoning(self, last: bool) -> str:
         self._skip_whitespace()
         match = _find([END_THINK], self._pending, last)
-        reasoning = self._take(match.position)
+        if not self.tools:
+            reasoning = self._take(match.position)
+        elif match.marker or last:
+            reasoning, self.calls_in_reasoning = self.tools.trailing_calls(self._take(match.position))
+        else:  # What follows an opening marker is kept back, until it is known whether the reasoning ends with calls.
+            opening = _find([self.tools.syntax.opening], self._pending, last)
+            reasoning = self._take(min(match.position, opening.position))
         if match.marker:
             self._take(len(END_THINK))
             self.thinking = False
@@ -98,17 +117,23 @@ class Reader:
         self._skip_whitespace()
         if self.bound and self.opening:  # What is pending at the end is a call that was cut short, and no content.
             last = False
+        if self.tools and not self.tools.syntax.has_marker and not self._may_start_with(self.tools.syntax.opening):
+            self.opening = None
         markers = [*self.stops, self.opening] if self.opening else self.stops
         match = _find(markers, self._pending, last)
         if self._hidden:
             match = _earliest(match, self._find_stop_in_hidden(last))
         content = self._take(match.position)
         if match.marker:
-            self.stopped = match.marker in self.stops
+            self.stop_string = match.marker if match.marker in self.stops else None
+            self.stopped = match.marker in (*self.stops, self.barred)
             self.calling = not self.stopped
         if content and self.bound:  # The answer is JSON, then, and no call.
             self.opening = None
         return content
+
+    def _may_start_with(self, opening: str) -> bool:
+        return opening.startswith(self._pending.lstrip(string.whitespace)[: len(opening)])
 
     def _find_stop_in_hidden(self, last: bool) -> _Match:
         """Look for a stop string in the pending text with its hidden tokens spelt out."""

@@ -3,12 +3,15 @@
 from typing import Any
 
 from ...engine.structure.vocabulary import Vocabulary
-from .calls.json_syntax import JsonSyntax
+from .calls.json_syntax import JsonSyntax, ListedJsonSyntax
 from .calls.python_syntax import PythonSyntax
 
 THINK = "<think>"
 END_THINK = "</think>"
-_MARKERS = (THINK, END_THINK, JsonSyntax.opening, JsonSyntax.closing, PythonSyntax.opening, PythonSyntax.closing)
+_MARKERS = (
+    *(THINK, END_THINK, JsonSyntax.opening, JsonSyntax.closing),
+    *(PythonSyntax.opening, PythonSyntax.closing, ListedJsonSyntax.opening),
+)
 
 
 class Spelling:

@@ -5,7 +5,7 @@ import json
 
 import jsonschema
 import pytest
-from diffusion_lfm.tools.serve.calls.base import ToolCall
+from diffusion_lfm.tools.serve.calls.base import WrittenCall
 from diffusion_lfm.tools.serve.calls.python_syntax import PythonSyntax
 from helpers import EOS
 from hypothesis import given
@@ -141,13 +141,13 @@ def test_calls_and_results_reach_the_prompt(served):
     assert prompt.index(listed) < prompt.index('"maxLength": 30') < prompt.index(called) < prompt.index(result)
 
 
-@given(st.lists(st.dictionaries(st.sampled_from(["a", "Trueish", "a b", ")="]), VALUES), min_size=1, max_size=3))
+@given(st.lists(st.dictionaries(st.sampled_from(["a", "Trueish", "a=b", ")="]), VALUES), min_size=1, max_size=3))
 def test_lfms_syntax_is_read_as_python_reads_it(arguments):
     syntax = PythonSyntax()
-    (text,) = syntax.write([ToolCall("f", one) for one in arguments])
+    (text,) = syntax.write([WrittenCall("f", syntax.write_arguments(call)) for call in arguments])
     listed = ast.parse(text, mode="eval").body.elts
     words = [{word.arg: ast.literal_eval(word.value) for word in call.keywords} for call in listed]
-    assert [call.arguments for call in syntax.read(text)] == [one.get(None, one) for one in words] == arguments
+    assert [call.arguments for call in syntax.read(text, {})] == [one.get(None, one) for one in words] == arguments
 
 
 def test_a_schema_and_tools_together(served):

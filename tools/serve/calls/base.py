@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ....engine.structure.schemas import compile_schema
+from ....engine.structure.scanner import JsonScanner
 
 Schemas = Mapping[str, dict[str, Any]]
 """Each function's name, and the schema of its arguments."""
@@ -19,30 +19,44 @@ class ToolCall(NamedTuple):
     arguments: dict[str, Any]
 
 
+class WrittenCall(NamedTuple):
+    """A call whose arguments are already text."""
+
+    name: str
+    arguments: str
+
+
+class CallGrammar(NamedTuple):
+    """The grammar of the text between a pair of markers, and a scanner that stands at the start of such a text."""
+
+    source: str
+    scanner: JsonScanner
+
+
 class Syntax(ABC):
     opening: str
     closing: str
     separator: str | None
-    """What stands between two pairs of markers. It is None if one pair holds all of an answer's calls."""
+    """What is written between two pairs of markers. It is None if an answer can have only one pair."""
+
+    has_marker = True
+    """If false, the opening is ordinary text, and announces a call only at the very start of an answer."""
 
     @abstractmethod
-    def grammar(self, schemas: Schemas, parallel: bool) -> str:
-        """The grammar of the text between a pair of markers. With `parallel`, an answer may make several calls."""
+    def grammar(self, schemas: Schemas, parallel: bool) -> CallGrammar:
+        """With `parallel`, an answer may make several calls."""
 
     @abstractmethod
-    def read(self, text: str) -> list[ToolCall]:
+    def read(self, text: str, schemas: Schemas) -> list[ToolCall]:
         """The calls in the text between a pair of markers."""
 
     @abstractmethod
-    def write(self, calls: Sequence[ToolCall]) -> list[str]:
+    def write_arguments(self, arguments: dict[str, Any]) -> str: ...
+
+    @abstractmethod
+    def write(self, calls: Sequence[WrittenCall]) -> list[str]:
         """The text between each pair of markers."""
 
 
 def to_json(value: Any) -> str:
-    """JSON text. That of a string is also a literal in the grammars' language."""
     return json.dumps(value, ensure_ascii=False)
-
-
-def compiled_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    """The schema as llguidance gets it, with its numbered `$defs` and its style."""
-    return json.loads(compile_schema(schema))["grammars"][0]["json_schema"]

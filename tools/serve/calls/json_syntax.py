@@ -1,4 +1,4 @@
-"""Tool calls as JSON objects, each on a line of its own between its markers.
+"""Tool calls as JSON objects. Most models write each on a line of its own between its markers.
 
 <tool_call>
 {"name": "weather", "arguments": {"city": "Paris"}}
@@ -7,26 +7,96 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
-from .base import Schemas, Syntax, ToolCall, compiled_schema, to_json
+from .base import CallGrammar, Schemas, Syntax, ToolCall, WrittenCall, to_json
+from .lark import literal
+from .scanners import CallScanner
+from .values import ValueRules, function_rules
+
+_BEFORE_NAME = '{"name": "'
 
 
 class JsonSyntax(Syntax):
+    """`padding` stands between each marker and the object."""
+
     opening = "<tool_call>"
     closing = "</tool_call>"
-    separator = "\n"
+    separator: str | None = "\n"
+    arguments_key = "arguments"
 
-    def grammar(self, schemas: Schemas, parallel: bool) -> str:
-        alternatives = []
-        rules = []
-        for number, (name, schema) in enumerate(schemas.items()):
-            before_arguments = f'{to_json(name)}, "arguments": '
-            alternatives.append(f"{to_json(before_arguments)} arguments{number}")
-            rules.append(f"arguments{number}: %json {to_json(compiled_schema(schema))}")
-        return "\n".join([r'start: "\n{\"name\": " call "}\n"', f"call: {' | '.join(alternatives)}", *rules])
+    def __init__(self, padding: str = "\n") -> None:
+        self.padding = padding
 
-    def read(self, text: str) -> list[ToolCall]:
-        return [ToolCall(**json.loads(text))]
+    def grammar(self, schemas: Schemas, parallel: bool) -> CallGrammar:
+        functions = function_rules(schemas, ValueRules, self._name_and_key)
+        scanner = CallScanner(functions.required_keys)
+        if not self.has_marker:
+            scanner.feed(self.opening.encode())  # Such an opening ends inside a string.
+        return CallGrammar(f"{self._start_rules(parallel)}\n{functions.source}", scanner)
 
-    def write(self, calls: Sequence[ToolCall]) -> list[str]:
-        return [f"\n{to_json(call._asdict())}\n" for call in calls]
+    def read(self, text: str, schemas: Schemas) -> list[ToolCall]:
+        return [ToolCall(call["name"], call[self.arguments_key]) for call in self._objects(text)]
+
+    def write_arguments(self, arguments: dict[str, Any]) -> str:
+        return to_json(arguments)
+
+    def write(self, calls: Sequence[WrittenCall]) -> list[str]:
+        return [self.padding + self._write_object(call) + self.padding for call in calls]
+
+    def _start_rules(self, parallel: bool) -> str:
+        """The rules around `call`, which reaches from the name's first letter to the end of the arguments."""
+        return f"start: {literal(self.padding + _BEFORE_NAME)} call {literal('}' + self.padding)}"
+
+    def _objects(self, text: str) -> list[dict[str, Any]]:
+        return [json.loads(text)]
+
+    def _name_and_key(self, name: str) -> str:
+        return f'{to_json(name)[1:]}, "{self.arguments_key}": '
+
+    def _write_object(self, call: WrittenCall) -> str:
+        return f"{_BEFORE_NAME}{self._name_and_key(call.name)}{call.arguments}}}"
+
+
+class ListedJsonSyntax(JsonSyntax):
+    """Mistral's models write one marker and then a list, in which a call may have an id.
+
+    [TOOL_CALLS][{"name": "weather", "arguments": {"city": "Paris"}, "id": "a1b2c3d4e"}]
+    """
+
+    opening = "[TOOL_CALLS]"
+    closing = ""
+    separator = None
+
+    def write(self, calls: Sequence[WrittenCall]) -> list[str]:
+        return [f"[{', '.join(map(self._write_object, calls))}]"]
+
+    def _start_rules(self, parallel: bool) -> str:
+        further_objects = '(", " object)*' if parallel else ""
+        call_id = '/, "id": "[a-zA-Z0-9]{9}"/'
+        return f'start: "[" object {further_objects} "]"\nobject: {literal(_BEFORE_NAME)} call {call_id}? "}}"'
+
+    def _objects(self, text: str) -> list[dict[str, Any]]:
+        return json.loads(text)
+
+
+class BareJsonSyntax(JsonSyntax):
+    """Llama's models make one call, which is their whole answer and has no markers.
+
+    {"name": "weather", "parameters": {"city": "Paris"}}
+    """
+
+    opening = _BEFORE_NAME
+    closing = ""
+    separator = None
+    has_marker = False
+    arguments_key = "parameters"
+
+    def write(self, calls: Sequence[WrittenCall]) -> list[str]:
+        return [self._write_object(call).removeprefix(self.opening) for call in calls]
+
+    def _start_rules(self, parallel: bool) -> str:
+        return 'start: call "}"'
+
+    def _objects(self, text: str) -> list[dict[str, Any]]:
+        return [json.loads(self.opening + text)]

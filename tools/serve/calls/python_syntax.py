@@ -1,40 +1,42 @@
-"""Tool calls as LFM writes them: a Python list of calls with keywords, whose strings and nested values are JSON.
+"""Tool calls as LFM writes them: a Python list of calls with keywords, whose values are Python's or JSON's literals.
 
-<|tool_call_start|>[weather(city="Paris", metric=True), clock()]<|tool_call_end|>
+<|tool_call_start|>[weather(city='Paris', metric=True), clock()]<|tool_call_end|>
 
-Arguments that keywords can't express are written as f(**{"a b": 1}).
+Arguments that keywords can't express are written as f(**{"a=b": 1}).
 """
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ....engine.structure.compiler import standalone
-from .base import Schemas, Syntax, ToolCall, compiled_schema, to_json
+from .base import CallGrammar, Schemas, Syntax, ToolCall, WrittenCall, to_json
+from .lark import either, fault_in, in_turn, literal
+from .python_strings import ANY_STRING, QUOTES, quoted_string, read_string, string_spellings
+from .scanners import QUOTED, CallScanner
+from .shapes import STRING_RULES, Shape
+from .values import Layout, ValueRules, function_rules
 
-_KEYWORD = re.compile(r"[A-Za-z_][A-Za-z0-9_-]*")
-_CONSTANTS = {"True": True, "False": False, "None": None}
-_PLAIN_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "$defs", "x-guidance"}
+_KEYWORD = re.compile(r"""(?! )[^='"\\,()[\]{}<>*\n]+""")
+_ANY_KEYWORD = r"/[\p{L}_$@][\p{L}\p{N}_$@.-]*=/"
+_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_STRING_OR_CONSTANT = re.compile(rf"{QUOTED}|(?<=[=\[ ])(?:True|False|None)(?=[,)\]}}])")
 _COMMA = ", "
 
 
 class PythonSyntax(Syntax):
     opening = "<|tool_call_start|>"
     closing = "<|tool_call_end|>"
-    separator = None
+    separator = ""
 
-    def grammar(self, schemas: Schemas, parallel: bool) -> str:
-        alternatives = []
-        rules = []
-        for number, (name, schema) in enumerate(schemas.items()):
-            alternatives.append(f'{to_json(name + "(")} f{number}_first0 ")"')
-            rules += _argument_rules(f"f{number}", compiled_schema(schema))
-        further_calls = '(", " call)*' if parallel else ""
-        return "\n".join([f'start: "[" call {further_calls} "]"', f"call: {' | '.join(alternatives)}", *rules])
+    def grammar(self, schemas: Schemas, parallel: bool) -> CallGrammar:
+        functions = function_rules(schemas, _PythonRules, lambda name: f"{name}(")
+        further_calls = '(", " call ")")*' if parallel else ""
+        source = f'start: "[" call ")" {further_calls} "]"\n{functions.source}'
+        return CallGrammar(source, CallScanner(functions.required_keys))
 
-    def read(self, text: str) -> list[ToolCall]:
-        cursor = _Cursor(text)
+    def read(self, text: str, schemas: Schemas) -> list[ToolCall]:
+        cursor = _Cursor(_STRING_OR_CONSTANT.sub(_respell_as_json, text))
         cursor.skip("[")
         calls = []
         while not cursor.skip("]"):
@@ -43,58 +45,53 @@ class PythonSyntax(Syntax):
             cursor.skip(_COMMA)
         return calls
 
-    def write(self, calls: Sequence[ToolCall]) -> list[str]:
-        listed = _COMMA.join(f"{call.name}({_write_arguments(call.arguments)})" for call in calls)
+    def write_arguments(self, arguments: dict[str, Any]) -> str:
+        if not are_keywords(arguments):
+            return f"**{to_json(arguments)}"
+        return _COMMA.join(f"{name}={_write_value(value)}" for name, value in arguments.items())
+
+    def write(self, calls: Sequence[WrittenCall]) -> list[str]:
+        listed = _COMMA.join(f"{call.name}({call.arguments})" for call in calls)
         return [f"[{listed}]"]
 
 
-def _argument_rules(function: str, schema: dict[str, Any]) -> list[str]:
-    """The rules for one function's arguments, which come in their declared order.
-
-    The rule `first{n}` matches the arguments from number n on while none has been written, and `rest{n}` matches them
-    after one has. They differ in the comma.
-    """
-    arguments = {name: value for name, value in schema.get("properties", {}).items() if value is not False}
-    is_plain = schema.get("additionalProperties") is False and schema.keys() <= _PLAIN_OBJECT_KEYWORDS
-    if not (is_plain and all(map(_KEYWORD.fullmatch, arguments))):
-        return [f'{function}_first0: "**" {function}_all', f"{function}_all: %json {to_json(schema)}"]
-
-    definitions = {int(number): definition for number, definition in schema["$defs"].items()}
-    rules = [f'{function}_first{len(arguments)}: ""', f'{function}_rest{len(arguments)}: ""']
-    for number, (name, declared) in enumerate(arguments.items()):
-        value_schema = {} if declared is True else declared
-        whole_schema = standalone(value_schema, definitions) | {"x-guidance": schema["x-guidance"]}
-        rules.append(f"{function}_value{number}: %json {to_json(whole_schema)}")
-
-        spellings = [f"{function}_value{number}", *map(to_json, _allowed_constants(value_schema))]
-        argument = f"{to_json(name + '=')} ({' | '.join(spellings)})"
-        rest = f"{function}_rest{number + 1}"
-        if name in schema.get("required", ()):
-            rules.append(f"{function}_first{number}: {argument} {rest}")
-            rules.append(f'{function}_rest{number}: (", " {argument}) {rest}')
-        else:
-            rules.append(f"{function}_first{number}: {argument} {rest} | {function}_first{number + 1}")
-            rules.append(f'{function}_rest{number}: (", " {argument})? {rest}')
-    return rules
+def are_keywords(names: Iterable[str]) -> bool:
+    """Whether each name can be read back from before an equals sign. Templates write more there than Python allows."""
+    return all(map(_KEYWORD.fullmatch, names))
 
 
-def _allowed_constants(schema: Any) -> list[str]:
-    """Those of Python's constants that a schema allows by its types alone."""
-    if not isinstance(schema, dict) or schema.keys() & {"enum", "const"}:
-        return []
-    types = schema.get("type", ())  # This is a list of names, or one name.
-    constants = []
-    if "boolean" in types:
-        constants += ["True", "False"]
-    if "null" in types:
-        constants.append("None")
-    for branch in schema.get("anyOf", ()):
-        constants += _allowed_constants(branch)
-    return constants
+class _PythonRules(ValueRules):
+    any_string = ANY_STRING
+
+    def arguments(self, shape: Shape) -> str | None:
+        keywords = self.members(shape, Layout(_keyword_spellings, _ANY_KEYWORD, self.value, literal(_COMMA)))
+        if are_keywords([*shape.required, *shape.optional]):
+            return keywords
+        return either([keywords, in_turn('"**"', self.shaped(shape))])
+
+    def spellings(self, scalar: Any) -> list[str]:
+        return string_spellings(scalar) if isinstance(scalar, str) else [repr(scalar), to_json(scalar)]
+
+    def string(self, shape: Shape) -> str | None:
+        as_json = super().string(shape)
+        if as_json is None or not shape.has_any(STRING_RULES):
+            return as_json
+        as_python = either(quoted_string(shape, quote) for quote in QUOTES)
+        if as_python is None or fault_in(f"start: STRING\nSTRING: {as_python}"):
+            return as_json
+        return self.terminal(as_python)
+
+
+def _keyword_spellings(name: str) -> list[str]:
+    return [f"{name}="] if are_keywords([name]) else []
+
+
+def _respell_as_json(match: re.Match[str]) -> str:
+    return _CONSTANTS.get(match[0]) or to_json(read_string(match[0]))
 
 
 class _Cursor:
-    """A position in the text of some calls, which moves on over what is read."""
+    """A position in the text of some calls whose values are JSON. It moves on over what is read."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -115,9 +112,6 @@ class _Cursor:
         return self.text[start:end]
 
     def read_value(self) -> Any:
-        for name, value in _CONSTANTS.items():
-            if self.skip(name):
-                return value
         value, self.position = json.JSONDecoder().raw_decode(self.text, self.position)
         return value
 
@@ -130,12 +124,6 @@ def _read_arguments(cursor: _Cursor) -> dict[str, Any]:
         arguments[name] = cursor.read_value()
         cursor.skip(_COMMA)
     return arguments
-
-
-def _write_arguments(arguments: dict[str, Any]) -> str:
-    if not all(map(_KEYWORD.fullmatch, arguments)):
-        return f"**{to_json(arguments)}"
-    return _COMMA.join(f"{name}={_write_value(value)}" for name, value in arguments.items())
 
 
 def _write_value(value: Any) -> str:
