@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -27,6 +27,9 @@ EXPERTS_ROW_COST = 0.45
 CPU_CHUNK = 512
 ACCELERATOR_CHUNK = 2048
 """A pass reads this many tokens of a prompt."""
+
+RowSampler = Callable[[Tensor, Sequence[int]], list[Sequence[float]]]
+"""From scores [n, vocabulary] and their positions to each row's sum, its sampled token, and that token's score."""
 
 
 @dataclass(frozen=True)
@@ -141,6 +144,10 @@ class Backend(ABC):
             runners_up = logits.scatter(1, tokens, -math.inf).topk(count - 1).indices
             tokens = torch.cat([tokens, runners_up], dim=1)
         return torch.cat([logits.sum(dim=1, keepdim=True), tokens.float(), logits.gather(1, tokens)], dim=1).tolist()
+
+    def sampler(self, key: int, temperature: float, cutoffs: Mapping[str, float]) -> RowSampler | None:
+        """Return a faster way to sample with these settings than torch's, if it has one."""
+        return None
 
     def settle_in(self, model: Any) -> None:  # noqa: B027
         """Free what only the self-test needed, now that this backend has been chosen."""

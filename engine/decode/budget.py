@@ -1,7 +1,7 @@
 """A bound on the memory that grows with requests.
 
 The budget has two parts. Most of it pays for the pool's KV slots. The rest pays for each sequence's own state: the conv
-checkpoints at its messages' ends, its sampling noise, and the logits that a round records for it.
+checkpoints at its messages' ends, and the logits that a round records for it.
 """
 
 import math
@@ -29,7 +29,7 @@ class MemoryBudget:
         self.footprint = footprint
         self.pool = pool
         self.prefixes = prefixes
-        # A small budget sets aside up to half, so that it can still hold the state of one sampled request.
+        # A small budget sets aside up to half, so that it can still hold the state of one request that records logits.
         one_request = self._state_bytes(MAX_EXTRA_CHECKPOINTS) + (LONGEST_DRAFT + 1) * footprint.logits
         self.state_bytes = max(int(total * STATE_SHARE), min(one_request, total // 2))
         # A slot also pays for its part of the regular conv checkpoints, and for the one layer that is held twice while
@@ -98,9 +98,8 @@ class MemoryBudget:
         return (extra_checkpoints + 2) * self.footprint.conv_checkpoint + self.footprint.last_states
 
     def _round_bytes(self, options: Options) -> int:
-        """The noise and the records of one round, which settles at most a block and one more token."""
-        noise = self.footprint.logits if any(options.temperature) else 0
-        return (options.budgeted_block_size + 1) * (noise + self._record_bytes(options))
+        """The records of one round, which settles at most a block and one more token."""
+        return (options.budgeted_block_size + 1) * self._record_bytes(options)
 
     def _record_bytes(self, options: Options) -> int:
         if not options.records:

@@ -25,7 +25,7 @@ DEFAULT_UNIFORM_STEPS = 8
 MAX_CANDIDATES = 256
 
 LONGEST_DRAFT = 31
-"""Under a memory budget no draft is deeper, since each position may hold a row of noise and a row of logits."""
+"""Under a memory budget no draft is deeper, since each position may hold a row of logits."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 The rest is derived from those fields: the keywords of generate(), the command line's flags, the order in which the
 options apply, and whether a pick can take the fast path. To add an option, add a field here, and a function of the same
-name in processors.py. This module does not import torch, so that the command line can show its help at once.
+name in processors.py. A cut-off then runs in torch, unless the native engine's `sample.c` has one of that name too.
+This module does not import torch, so that the command line can show its help at once.
 """
 
 import math

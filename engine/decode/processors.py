@@ -115,10 +115,17 @@ def top_k(scores: Tensor, count: int) -> None:
 
 
 def top_p(scores: Tensor, mass: float) -> None:
-    """Drop the unlikeliest tokens for as long as their probabilities add up to at most `1 - mass`. The best stays."""
+    """Drop the unlikeliest tokens for as long as their probabilities add up to at most `1 - mass`. The best stays.
+
+    Where the cut falls among equal scores, the tokens with the lowest ids go.
+    """
     rising = torch.from_numpy(np.sort(scores.numpy())) if scores.is_cpu else scores.sort().values
     dropped = (rising.softmax(dim=1).cumsum(dim=1)[:, :-1] <= 1 - mass).sum(dim=1, keepdim=True)
-    scores.masked_fill_(scores < rising.gather(1, dropped), -math.inf)
+    edge = rising.gather(1, dropped)
+    is_below = scores < edge
+    is_at_edge = scores == edge
+    dropped_at_edge = dropped - is_below.sum(dim=1, keepdim=True)
+    scores.masked_fill_(is_below | (is_at_edge & (is_at_edge.cumsum(dim=1) <= dropped_at_edge)), -math.inf)
 
 
 def min_p(scores: Tensor, share: float) -> None:

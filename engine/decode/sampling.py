@@ -13,13 +13,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..backends.base import Backend, RowSampler
 from ..backends.ops import argmax
+from ..model.batch import upload
 from ..model.noise import gumbel_rows, noise_key
 from .params import SamplingParams
 from .processors import apply_cutoffs
 
 LEAST_TEMPERATURE = 1e-30
-"""A smaller one could round to zero in fp32."""
+GREATEST_TEMPERATURE = 1e30
+"""Beyond these, a temperature could round to zero or to infinity in fp32."""
 
 
 def not_finite() -> RuntimeError:
@@ -86,17 +89,26 @@ class Sampler:
         stream: int = 0,
     ) -> None:
         self.params = params or SamplingParams()
-        self.temperature = 0.0 if self.params.top_k == 1 else temperature
+        self.temperature = 0.0
+        if temperature and self.params.top_k != 1:
+            self.temperature = min(max(temperature, LEAST_TEMPERATURE), GREATEST_TEMPERATURE)
         self._asked_temperature = temperature
         self.key = noise_key(seed, stream)
+        self._sample_rows: RowSampler | None = None
 
-    def forget(self) -> None:
-        """The noise is no longer stored, so there is nothing to free."""
+    def run_on(self, backend: Backend | None) -> None:
+        """Sample in the backend's own way from now on, if it has one, and otherwise in torch."""
+        self._sample_rows = None
+        if backend and self.temperature:
+            self._sample_rows = backend.sampler(self.key, self.temperature, self.params.cutoffs)
 
-    def _add_noise(self, scores: Tensor, positions: Sequence[int]) -> Tensor:
-        scaled = (scores - scores.amax(dim=1, keepdim=True)) / max(self.temperature, LEAST_TEMPERATURE)
+    def _choose(self, scores: Tensor, positions: Sequence[int]) -> Tensor:
+        """Return the tokens [n, 1]."""
+        if not self.temperature:
+            return argmax(scores)
+        scaled = (scores - scores.amax(dim=1, keepdim=True)) / self.temperature
         apply_cutoffs(scaled, self.params)
-        return scaled + gumbel_rows(self.key, positions, scores.shape[1], scores.device)
+        return argmax(scaled + gumbel_rows(self.key, positions, scores.shape[1], scores.device))
 
     def reported_scores(self, scores: Tensor) -> Tensor:
         """The scores [n, vocabulary] as transformers reports them: when sampling, scaled and cut off."""
@@ -115,8 +127,19 @@ class Sampler:
         measure: str | None = None,
     ) -> Tensor:
         """A table [n, 5] of `Pick`s. `scores` are the logits [n, vocabulary] after bans, at `positions`."""
-        tokens = argmax(self._add_noise(scores, positions) if self.temperature else scores)
-        score = scores.gather(1, tokens)
+        if self._sample_rows:
+            _, choices, score = upload(self._sample_rows(scores, positions), scores.device, "float32").split(1, dim=1)
+            tokens = choices.long()
+        else:
+            tokens = self._choose(scores, positions)
+            score = scores.gather(1, tokens)
         logprob = logits.gather(1, tokens) - logits.logsumexp(dim=1, keepdim=True) if logprobs else score
         sureness = confidence(scores, tokens, measure) if measure else score
         return torch.cat([tokens.float(), logits.sum(dim=1, keepdim=True), score, logprob, sureness], dim=1)
+
+    def pick(self, logits: Tensor, scores: Tensor, position: int, logprobs: bool = False) -> Pick:
+        """Pick from a single row, and read the result. That takes no torch operation if the scores are the logits."""
+        if self._sample_rows and scores is logits and not logprobs:
+            ((checksum, token, score),) = self._sample_rows(scores, [position])
+            return Pick(token, checksum, score, score, score)
+        return read_picks([self.picks(logits, scores, [position], logprobs)])[0][0]

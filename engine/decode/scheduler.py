@@ -193,6 +193,7 @@ class Scheduler:
     def _start(self, request: Request, cache: SequenceCache) -> None:
         sequence = request.sequence
         sequence.cache = cache
+        sequence.sampler.run_on(self.backend)
         if not request.was_preempted:
             sequence.reused = len(cache.tokens)
         self._waiting.remove(request)
@@ -248,7 +249,6 @@ class Scheduler:
         request.was_preempted = True
         if request.method:
             request.method.preempt(sequence)
-        sequence.sampler.forget()
         _release_cache(sequence)
         self.preemptions += 1
         self._may_admit = True
@@ -296,7 +296,7 @@ class Scheduler:
     def _forget(self, request: Request) -> None:
         """Drop what a request that leaves has held, beside its cache."""
         sequence = request.sequence
-        sequence.sampler.forget()
+        sequence.sampler.run_on(None)
         if request.method:
             request.method.states.pop(sequence, None)
         if sequence.error:

@@ -16,7 +16,7 @@ from ..model.cache import SequenceCache
 from ..structure.base import Guide
 from .options import Options
 from .processors import Text, apply_biases, apply_penalties, banned_tokens, last, suppress_tokens
-from .sampling import Pick, Sampler, read_picks
+from .sampling import Pick, Sampler
 
 SCRATCH_SLOTS = 32
 """The KV slots to expect beyond a sequence's last token, for drafts."""
@@ -145,7 +145,7 @@ class Sequence:
             self._settle_forced_token()
         else:
             scores = self.process_logits(logits, self.tokens, [MASK], [0])
-            ((pick,),) = read_picks([self.picks(logits, scores, [length])])
+            pick = self.sampler.pick(logits, scores, length, bool(self.options.best_of))
             self.accept(self.take(pick))
         if self.options.records and len(self.tokens) > length:
             self._record(logits, scores)

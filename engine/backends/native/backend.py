@@ -1,7 +1,7 @@
 """The native backend: a whole pass is one call into C, and a token gets the same bits whatever else is in it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -22,6 +22,7 @@ from .build import NO_COMPILER, compiler, kernels
 from .builder import Builder, expect
 from .kernels import Kernels, own_the_cores, rows_for_c
 from .packer import Packer
+from .sampler import NativeSampler
 from .stack import NativeStack
 
 MIN_BF12_PARAMETERS = {"avx512": 1e9}
@@ -163,6 +164,9 @@ class NativeBackend(Backend):
         results = (abi.Real * (rows * row_size))()
         self.kernels.call("find_best", logits.data_ptr(), rows, width, count, results)
         return [results[start : start + row_size] for start in range(0, len(results), row_size)]
+
+    def sampler(self, key: int, temperature: float, cutoffs: Mapping[str, float]) -> NativeSampler | None:
+        return NativeSampler(self.kernels, key, temperature, cutoffs) if NativeSampler.supports(cutoffs) else None
 
     def settle_in(self, model: Any) -> None:
         if self.backbone.large:

@@ -82,7 +82,7 @@ def test_the_longest_request_that_is_accepted_does_run(lfm):
     for seed in range(2):  # the first one's prefix gives way to the second
         sequence = sequence_for(lfm, text(seed, most - 20), max_new_tokens=20, pacing=False, **ENDLESS)
         assert len(finish(scheduler, sequence).tokens) == 20
-    recorded = {"output_logits": True, "return_dict_in_generate": True, "block_size": 32, "temperature": 1.0}
+    recorded = {"output_logits": True, "output_scores": True, "return_dict_in_generate": True, "block_size": 32}
     assert scheduler.most_tokens(sequence_for(lfm, PROMPT, **recorded)) == 0
 
 

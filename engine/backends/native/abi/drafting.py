@@ -1,6 +1,7 @@
 """The mirror of `csrc/drafting.h`."""
 
 from ctypes import POINTER
+from enum import IntEnum
 
 from .calls import Address, Real, Resources, Size, struct
 from .engine import Batch, Embedding, Stack
@@ -10,6 +11,18 @@ MATCH_KINDS = 16
 CANDIDATES = 7
 DENOISED = 3
 
+
+class CutoffKind(IntEnum):
+    TOP_K = 0
+    TOP_P = 1
+    MIN_P = 2
+    TYPICAL_P = 3
+    EPSILON_CUTOFF = 4
+    ETA_CUTOFF = 5
+
+
+Cutoff = struct("Cutoff", kind=Size, value=Real)
+Sampling = struct("Sampling", key=Size, temperature=Real, cutoffs=Address, cutoff_count=Size)
 Cue = struct("Cue", previous=Size, before_previous=Size, copy=Size, match=Size)
 Adapter = struct(
     "Adapter",
@@ -45,6 +58,7 @@ Pace = struct("Pace", floor=Real, step_price=Real, fresh=Real, carried=Real)
 
 DRAFTING_FUNCTIONS = {
     "find_best": (POINTER(Resources), Address, Size, Size, Size, Address),
+    "sample": (POINTER(Resources), POINTER(Sampling), Address, Size, Size, Address, Address),
     "denoise": (POINTER(Resources), POINTER(Adapter), POINTER(Batch), Address, Address),
     "adapter_logits": (POINTER(Resources), POINTER(Adapter), Address, Address, Size, Address),
     "grow_trees": (POINTER(Resources), POINTER(Adapter), Address, POINTER(Pace), POINTER(Tree), Size),

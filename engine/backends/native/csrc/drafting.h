@@ -12,6 +12,22 @@ enum {
     DENOISED = 3,     /* The number of canvas positions that get a state of their own. */
 };
 
+/* The cut-offs, under the names of their options in `engine/decode/params.py`. They must be applied in this order. */
+enum { TOP_K, TOP_P, MIN_P, TYPICAL_P, EPSILON_CUTOFF, ETA_CUTOFF };
+
+typedef struct {
+    int64_t kind;
+    double value;
+} Cutoff;
+
+/* How a sequence samples. */
+typedef struct {
+    int64_t key;        /* Of its noise, as `noise.h` explains. */
+    double temperature; /* It must be a normal, positive float. */
+    const Cutoff *cutoffs;
+    int64_t cutoff_count;
+} Sampling;
+
 /* What an adapter's head is told about the text before the token that it predicts. A token that is lacking is MASK. */
 typedef struct {
     int64_t previous;
@@ -75,6 +91,11 @@ typedef struct {
  * `count` indices, and then their values. The largest comes first, and of equal ones the earliest. */
 API int64_t find_best(const Resources *resources, const float *logits, int64_t rows, int64_t width, int64_t count,
                       double *best);
+
+/* Sample from each row of scores [rows][width], with the noise of its position. A row of `picks` gets the sum of all
+ * scores, the token, and its score. That is NaN if any score is, or if the largest is infinite. */
+API int64_t sample(const Resources *resources, const Sampling *sampling, const float *scores, int64_t rows,
+                   int64_t width, const int64_t *positions, double *picks);
 
 /* Run an adapter's body, giving states [rows][hidden]. `last_states` has, for each segment, the backbone's states at
  * its last cached token. */
