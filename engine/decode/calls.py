@@ -109,6 +109,7 @@ class Call:
                 for report in progress:
                     if report.sequence.error:
                         raise report.sequence.error
+                monitor.show_reading()
                 if progress:
                     monitor.update(progress[0].preview)
         finally:

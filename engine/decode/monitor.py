@@ -52,6 +52,14 @@ class Monitor:
         if len(self.sequences) == 1 and not self.sequences[0].finish:
             self._show_preview(preview)
 
+    def show_reading(self) -> None:
+        """Tell the streamer how far the first prompt has been read, as long as some of it is left."""
+        sequence = self.sequences[0]
+        if hasattr(self.streamer, "put_progress") and sequence.cache and sequence.live:
+            read = len(sequence.cache.tokens)
+            if read < len(sequence.prompt):
+                self.streamer.put_progress(read, len(sequence.prompt))
+
     def stream(self) -> None:
         """Give the streamer what is new: a single sequence's tokens at once, and a batch's column by column."""
         complete = self._complete_columns()
