@@ -131,6 +131,8 @@ def is_supported(config: Any) -> bool:
 
 def obstacle(backbone: Backbone) -> str | None:
     """Why this backbone has no description, or None if it has one."""
+    if any(hasattr(module, "base_layer") for module in backbone.model.modules()):  # peft wraps a module so
+        return "it has a LoRA that is not merged. Load that with base_model=THE_LORA instead, which merges it"
     reason = _config_obstacle(backbone.config)
     if reason:
         return reason
