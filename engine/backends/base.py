@@ -17,6 +17,7 @@ from ..model.batch import Batch, ForwardOutput, Segment
 from ..model.cache import KVPool, Provenance, SequenceCache
 from ..model.description import Layer
 from ..model.rotary import Rotary
+from .beliefs import Beliefs
 from .layers import Probe, Stack
 from .ops import Ops, argmax
 
@@ -83,6 +84,8 @@ class Backend(ABC):
     """Whether a token's logits are the same bits whatever else is in its pass."""
     identity: str | None = None
     """A digest of its build and its weights, if its verdict and its costs are worth keeping on disk."""
+    beliefs: Beliefs | None = None
+    """What a step does after its pass, if the backbone denoises uniformly random tokens."""
 
     @classmethod
     def obstacle(cls, backbone: Backbone) -> str | None:

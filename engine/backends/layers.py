@@ -97,14 +97,27 @@ class Stack:
         self.probe_names = probe_names
 
     def __call__(
-        self, x: Tensor, layout: Layout, tails: Tensor | None = None, probe: Probe | None = None
+        self,
+        x: Tensor,
+        layout: Layout,
+        tails: Tensor | None = None,
+        probe: Probe | None = None,
+        modulation: Callable[[int], Tensor] | None = None,
     ) -> tuple[Tensor, list[Tensor], Tensor | None]:
-        """Return the output [rows, hidden], the feature layers' states, and the convolutions' inputs if any."""
+        """Return the output [rows, hidden], the feature layers' states, and the convolutions' inputs if any.
+
+        `modulation` gives, for a depth, each row's scale, shift and gate, as [rows, 3 * hidden].
+        """
         features: list[Tensor] = []
         conv_inputs: list[Tensor] = []
         for depth, (mixer, after_mixer, feed_forward, after_feed_forward) in enumerate(self.layers):
             if depth in self.feature_layers:
                 features.append(x)
+            layer_input = x
+            if modulation:
+                scale, shift, gate = modulation(depth).chunk(3, dim=1)
+                x = x * (1 + scale) + shift
+            modulated = x
             update = mixer(x, layout, tails, conv_inputs)
             if probe:
                 mixer_name, feed_forward_name, layer_name = self.probe_names[depth]
@@ -114,6 +127,8 @@ class Stack:
             if probe:
                 update = probe(feed_forward_name, update)
             x += after_feed_forward(update) if after_feed_forward else update
+            if modulation:
+                x = layer_input + (1 + gate) * (x - modulated)
             if probe:
                 x = probe(layer_name, x)
         return x, features, torch.stack(conv_inputs) if conv_inputs else None

@@ -8,16 +8,19 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
 
 from ..model.architecture import declared
 from ..model.backbone import Backbone
-from ..model.batch import Batch, ForwardOutput, Layout, Segment
+from ..model.batch import Batch, ForwardOutput, Layout, Segment, upload
 from ..model.cache import KVPool
+from ..model.conditioning import feedback_by_row, sigma_by_row
 from .attention import Group, Reach
 from .base import Backend, PassCosts
+from .beliefs import Beliefs
 from .layers import Probe
 from .ops import Function, Ops
 
@@ -106,6 +109,7 @@ class CachedBackend(Backend):
         super().__init__(backbone, Ops(backbone.device, backbone.dtype))
         parameters = inspect.signature(backbone.decoder.forward).parameters
         self._cache_argument = "cache" if "cache" in parameters else "past_key_values"
+        self.beliefs = Beliefs(backbone) if backbone.uniform_diffusion else None
 
     def forward(self, batch: Batch, probe: Probe | None = None) -> ForwardOutput:
         backbone = self.backbone
@@ -113,15 +117,21 @@ class CachedBackend(Backend):
         grid = Group(layout, 0, len(batch.segments))
         tails = batch.tails()
         cache = self.cache_class(layout, grid, tails)
-        features: dict[int, Tensor] = {}
+        inputs = backbone.inputs(layout).to(backbone.dtype)
+        arguments: dict[str, Any] = {self._cache_argument: cache}
+        if backbone.uniform_diffusion:
+            inputs = inputs + feedback_by_row(batch, inputs)
+            arguments["sigma"] = grid.pad(upload(sigma_by_row(batch), self.device, np.float32))
+        embeddings = grid.pad(inputs)
+        features = {0: embeddings}
         with backbone.turn, self._hooks(layout, grid, probe, features):
             output = backbone.decoder(
-                inputs_embeds=grid.pad(backbone.inputs(layout).to(backbone.dtype)),
+                inputs_embeds=embeddings,
                 attention_mask=self._masks(grid),
                 position_ids=grid.positions,
                 use_cache=False,
                 return_dict=True,
-                **{self._cache_argument: cache},
+                **arguments,
             )
         padded_states = [*(features[depth] for depth in backbone.feature_layers), output.last_hidden_state]
         states = torch.stack([grid.pack(state).to(self.device, self.ops.dtype) for state in padded_states], dim=1)
@@ -197,5 +207,5 @@ class ReferenceBackend(CachedBackend):
             cache = segment.cache
             tokens = cache.tokens + segment.tokens
             empty = pool.open(tokens, provenance=cache.provenance, expected=len(tokens), embeddings=cache.embeddings)
-            segments.append(Segment(empty, tokens, canvas=segment.canvas))
+            segments.append(Segment(empty, tokens, canvas=segment.canvas, noise=segment.noise))
         return Batch(segments)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..disk_cache import Entry, code_digest, remove
 from ..model.backbone import Backbone
-from ..model.batch import MASK, ROOT, Batch, Segment
+from ..model.batch import MASK, ROOT, Batch, CanvasNoise, Segment, upload
 from ..model.memory import MappedFiles
 from .base import Backend
 from .public import ReferenceBackend
@@ -32,6 +32,9 @@ PREFIX_LENGTH = PROMPT_LENGTH + ACCEPTED_LENGTH + 1
 CANVAS_LENGTH = 11
 LOGIT_ROWS = 3
 """The logits are compared for this many of the last tokens."""
+SIGMA = 1.7
+TEMPERATURE = 0.6
+"""A uniform-diffusion backbone reads the canvas at this noise level, and its feedback is taken at this temperature."""
 TEXT = (
     "A lighthouse keeper counts 17 ships by noon, writes each name in a green book, and wonders why the tide "
     "is late. Later that evening, she mends two nets, reads a letter from her brother, and lights the lamp."
@@ -106,7 +109,7 @@ class SelfTest:
         """Build a backend and replay the pass through it. The backend is returned only if it agrees."""
         obstacle = backend_class.obstacle(self.backbone)
         if obstacle:
-            logger.info("The %s path is skipped: %s.", backend_class.name, obstacle)
+            logger.debug("The %s path is skipped: %s.", backend_class.name, obstacle)
             return Check(backend_class.name, False, obstacle), None
         try:
             with torch.no_grad():
@@ -138,6 +141,8 @@ class SelfTest:
 
     def _run_reference(self) -> None:
         backbone = self.backbone
+        if backbone.large:
+            logger.info("Running the self-test.")
         reference = ReferenceBackend(backbone)
         files = MappedFiles() if backbone.large and backbone.device.type == "cpu" else None
         layers = {backbone.probe_names(index)[-1]: layer for index, layer in enumerate(backbone.layers)}
@@ -149,10 +154,13 @@ class SelfTest:
             return value
 
         with reference.running():
-            batch = reference.batch([Segment(reference.kv_pool().open([]), self.ids, canvas=CANVAS_LENGTH)])
-            states = reference.forward(batch, record).states
+            noise = _canvas_noise(backbone, self.ids)
+            segment = Segment(reference.kv_pool().open([]), self.ids, canvas=CANVAS_LENGTH, noise=noise)
+            states = reference.forward(reference.batch([segment]), record).states
             record("hidden states", states.flatten(1))
-            record("the logits", reference.logits(states[-LOGIT_ROWS:, -1]))
+            logits = record("the logits", reference.logits(states[-LOGIT_ROWS:, -1]))
+            if reference.beliefs and reference.beliefs.plan.feedback:
+                record("the feedback", reference.beliefs.feedback(logits, TEMPERATURE))
 
     def _judge(self, backend: Backend) -> Check:
         try:
@@ -188,6 +196,9 @@ class _Replay:
         hidden = self._read(CANVAS_LENGTH, canvas=CANVAS_LENGTH)
         logits = self.backend.logits(hidden[-LOGIT_ROWS:])
         self.errors["the logits"].append(_relative_errors(logits, self.expected["the logits"]))
+        if self.backend.beliefs and "the feedback" in self.expected:
+            feedback = self.backend.beliefs.feedback(self.expected["the logits"], TEMPERATURE)
+            self.errors["the feedback"].append(_relative_errors(feedback, self.expected["the feedback"]))
         if self.shortcut_errors:
             self.errors["a pass without probes"] = self.shortcut_errors
         summary = {}
@@ -207,7 +218,8 @@ class _Replay:
             tokens.append(tokens.pop(count - 1))
             path[-1] = len(tokens) - 1
             parents = [*range(ROOT, len(tokens) - 2), count - 2]
-        batch = self.backend.batch([Segment(self.cache, tokens, parents, canvas)])
+        noise = _canvas_noise(self.backend.backbone, self.ids) if canvas else None
+        batch = self.backend.batch([Segment(self.cache, tokens, parents, canvas, noise=noise)])
         rows = torch.tensor(path, device=self.backend.device)
 
         def compare_and_replace(name: str, value: Tensor) -> Tensor:
@@ -241,6 +253,13 @@ def _test_tokens(backbone: Backbone, text_ids: list[int]) -> list[int]:
         for position in range(PREFIX_LENGTH, length, 2):
             ids[position] = MASK
     return ids
+
+
+def _canvas_noise(backbone: Backbone, ids: list[int]) -> CanvasNoise | None:
+    """Other tokens' embeddings stand in for the feedback, as they are large enough to be missed."""
+    if not backbone.uniform_diffusion:
+        return None
+    return CanvasNoise(SIGMA, backbone.embed(upload(ids[:CANVAS_LENGTH], backbone.device)))
 
 
 def _is_hooked(module: nn.Module) -> bool:

@@ -5,8 +5,10 @@ from torch import Tensor
 
 from ..model.backbone import Backbone
 from ..model.batch import Batch, ForwardOutput, Layout
+from ..model.conditioning import feedback_by_row, find_modulation
 from ..model.description import describe, obstacle
 from .base import Backend
+from .beliefs import Beliefs
 from .layers import Probe, Stack
 from .ops import Ops
 
@@ -37,16 +39,38 @@ class TorchBackend(Backend):
         self._stack = Stack(description.layers, backbone.rotary, ops, backbone.feature_layers, probe_names)
         self._norm = ops.norm(description.norm)
         self._head = ops.projection(description.head)
+        self._modulation = find_modulation(backbone)
+        self.beliefs = Beliefs(backbone) if backbone.uniform_diffusion else None
 
     def forward(self, batch: Batch, probe: Probe | None = None) -> ForwardOutput:
+        tails = batch.tails()
+        inputs = [tails]
+        if self.backbone.uniform_diffusion:
+            inputs.append(feedback_by_row(batch, tails))
+        if self._modulation:
+            inputs.append(self._modulation.by_row(batch))
         if probe:  # a recording could not call it
-            return ForwardOutput(batch, *self._whole_pass(batch.layout(self.device), batch.tails(), probe))
-        return ForwardOutput(batch, *self.run(self._whole_pass, batch, batch.tails()))
+            return ForwardOutput(batch, *self._whole_pass(batch.layout(self.device), *inputs, probe=probe))
+        return ForwardOutput(batch, *self.run(self._whole_pass, batch, *inputs))
 
-    def _whole_pass(self, layout: Layout, tails: Tensor, probe: Probe | None = None) -> tuple[Tensor, Tensor]:
+    def _whole_pass(
+        self,
+        layout: Layout,
+        tails: Tensor,
+        feedback: Tensor | None = None,
+        modulation: Tensor | None = None,
+        probe: Probe | None = None,
+    ) -> tuple[Tensor, Tensor]:
         """Return the states and the convolutions' inputs of a `ForwardOutput`."""
+
+        def modulation_at(depth: int) -> Tensor:
+            assert self._modulation
+            return (self._modulation.layer_offsets[depth] + modulation).to(self.ops.dtype)
+
         x = self.backbone.inputs(layout).to(self.ops.dtype)
-        x, features, conv_inputs = self._stack(x, layout, tails, probe)
+        if feedback is not None:
+            x = x + feedback
+        x, features, conv_inputs = self._stack(x, layout, tails, probe, None if modulation is None else modulation_at)
         states = torch.stack([*features, self._norm(x)], dim=1)
         return states, tails if conv_inputs is None else conv_inputs
 

@@ -13,6 +13,7 @@ from ..checks import choice, having, integer, list_of, number, plain, several, t
 from ..structure.scaffold import parse_scaffold
 from .params import SAMPLING_OPTIONS, SamplingParams
 from .standard import APPLIED_BY_TRANSFORMERS, IGNORED, REFUSED, is_neutral
+from .uniform_options import refusals, without_stored_temperature
 
 if TYPE_CHECKING:
     from .sampling import Sampler
@@ -172,7 +173,10 @@ def resolve(
     defaults = dict(defaults)
     # The default length yields to the context and to a scaffold's size. A length from the call does not.
     default_length = defaults.pop("max_new_tokens", None) or DEFAULT_NEW_TOKENS
-    settings = _merge([defaults, *sources], limits.vocab_size)
+    if limits.has_own_sampler:
+        settings = _merge_for_own_sampler([defaults, *sources], limits)
+    else:
+        settings = _merge([defaults, *sources], limits.vocab_size)
     settings["method"] = _choose_method(settings, limits)
     _fill_in_block_settings(settings, limits)
     _spread_over_prompts(settings, len(lengths))
@@ -211,6 +215,15 @@ def _merge(sources: Iterable[Mapping[str, Any]], vocab_size: int) -> Settings:
             merged.pop("max_new_tokens", None)
         merged |= settings
     return merged
+
+
+def _merge_for_own_sampler(sources: list[Mapping[str, Any]], limits: ModelLimits) -> Settings:
+    """The last source has the call's keywords, and the others are generation configs."""
+    *configs, keywords = sources
+    settings = _merge([*map(without_stored_temperature, configs), keywords], limits.vocab_size)
+    for refusal in refusals(settings, limits.block_size):
+        raise ValueError(refusal)
+    return settings | {"method": "steps", "do_sample": True}
 
 
 def _check_source(source: Mapping[str, Any], vocab_size: int) -> Settings:
@@ -391,7 +404,8 @@ def _conflicts(options: Options) -> Iterator[str]:
     if options.num_return_sequences > options.copies:
         yield "num_return_sequences can't be above best_of. Raise best_of."
     if options.copies > 1 and not any(options.temperature):
-        yield "best_of and num_return_sequences need sampling, or the candidates are equal. Give a temperature above 0."
+        name = "best_of" if options.best_of else "num_return_sequences"
+        yield f"{name} needs sampling, or the candidates are equal. Give a temperature above 0."
     wants_records = options.output_scores or options.output_logits
     if wants_records and not options.exact:
         yield "output_scores and output_logits are for the exact methods. Use method='speculative'."

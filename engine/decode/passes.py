@@ -96,7 +96,7 @@ def _make_part(request: Request, plan: Plan, most_tokens: int) -> Part:
     elif plan.parents:
         segment = Segment.tree(cache, tokens, plan.tokens, plan.parents)
     else:
-        segment = Segment(cache, tokens + plan.tokens, canvas=plan.canvas)
+        segment = Segment(cache, tokens + plan.tokens, canvas=plan.canvas, noise=plan.noise)
     if tokens and not (cache.pool.tracing or cache.provenance.observed):
         segment.silent = len(tokens) - 1
     return Part(request, segment, len(tokens), plays_round and request.method is not None)

@@ -15,6 +15,7 @@ from .passes import Request, divide_pass, run_pass
 from .prefixes import PrefixCache, answer_endings, checkpoint_lengths, will_read_for
 from .sequence import SCRATCH_SLOTS, Sequence
 from .speculation import Speculation
+from .uniform import UniformDiffusion
 
 MAX_RUNNING = 64
 
@@ -59,7 +60,7 @@ class Scheduler:
         self.counts = Counters()
         self.preemptions = 0
         self._exact = Speculation(engine, self.counts)
-        self._approximate = (AdapterDiffusion if engine.denoiser else MergedDiffusion)(engine, self.counts)
+        self._approximate = _diffusion_method(engine)(engine, self.counts)
         # Both queues are in the order of arrival.
         self._waiting: list[Request] = []
         self._running: list[Request] = []
@@ -230,7 +231,8 @@ class Scheduler:
         """Get the KV slots for a round and the draft after it. Returns False if the request itself had to give way."""
         cache = request.sequence.cache
         assert cache
-        end = request.sequence.slots_to_draft(len(plan.context) + len(plan.tokens) + 1)
+        plan_end = len(plan.context) + len(plan.tokens)  # a canvas of random tokens may reach past the answer's end
+        end = max(plan_end, request.sequence.slots_to_draft(plan_end + 1))
         if end <= len(cache.kv_slots):
             return True
         while not budget.make_room_for_slots(end - len(cache.kv_slots)) and len(self._running) > 1:
@@ -315,6 +317,13 @@ class Scheduler:
         if self.prefixes:
             self.prefixes.clear()
         self.pool.shrink()
+
+
+def _diffusion_method(engine: Engine) -> type[DecodingMethod[Any]]:
+    """What `steps` and `threshold` mean for this engine."""
+    if engine.backend.beliefs:
+        return UniformDiffusion
+    return AdapterDiffusion if engine.denoiser else MergedDiffusion
 
 
 def _report(request: Request) -> Progress:

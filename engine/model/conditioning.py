@@ -1,4 +1,4 @@
-"""What a uniform-diffusion backbone reads beside its tokens, as plain records of weights.
+"""What a uniform-diffusion backbone reads beside its tokens.
 
 Such a backbone denoises a canvas of uniformly random tokens. The noise level, called sigma, *modulates* each layer: it
 scales and shifts the layer's input, and gates its update. The *belief* is the distribution that a step predicts for a
@@ -10,16 +10,35 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..architectures.plans import FeedbackPlan, ModulationPlan
+from .backbone import Backbone
+from .batch import Batch, upload
 from .description import Projection, norm, projection
 
 MAX_PERIOD = 10_000
 """The frequencies at which sigma is read fall from 1 to about one over this."""
 KEPT_NOISE_LEVELS = 128
+
+
+def sigma_by_row(batch: Batch) -> np.ndarray:
+    sigmas = np.zeros(batch.offsets[-1])
+    for rows, noise in batch.noisy_canvases():
+        sigmas[rows] = noise.sigma
+    return sigmas
+
+
+def feedback_by_row(batch: Batch, like: Tensor) -> Tensor:
+    """What is added to each row's embedding, as [rows, hidden] with the width, dtype and device of `like`."""
+    feedback = like.new_zeros(batch.offsets[-1], like.shape[-1])
+    for rows, noise in batch.noisy_canvases():
+        if noise.feedback is not None:
+            feedback[rows] = noise.feedback
+    return feedback
 
 
 def noise_features(sigmas: Tensor, width: int) -> Tensor:
@@ -50,6 +69,17 @@ class Modulation:
             return x[0]
 
         self.at = at
+
+    def by_row(self, batch: Batch) -> Tensor:
+        """Return `at` for each row, as [rows, 3 * hidden]."""
+        sigmas, level_of_row = np.unique(sigma_by_row(batch), return_inverse=True)
+        levels = torch.stack([self.at(sigma) for sigma in sigmas.tolist()])
+        return levels[upload(level_of_row, levels.device)]
+
+
+def find_modulation(backbone: Backbone) -> Modulation | None:
+    plan = backbone.uniform_diffusion
+    return Modulation(backbone.decoder, plan.modulation) if plan and plan.modulation else None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The native backend: a whole pass is one call into C, and a token gets the same bits whatever else is in it."""
 
+import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from ...disk_cache import MIN_CACHED_PARAMETERS, Entry, digest
 from ...model.backbone import Backbone
-from ...model.batch import Batch, ForwardOutput
+from ...model.batch import Batch, CanvasNoise, ForwardOutput
+from ...model.conditioning import find_modulation
 from ...model.description import Description, Layer, Projection, describe, obstacle
 from ...model.memory import MappedFiles, trim_heap
 from ...model.rotary import Rotary
@@ -18,12 +20,15 @@ from ..base import Backend, PassCosts
 from ..layers import Probe
 from ..ops import Function, Ops
 from . import abi
+from .beliefs import NativeBeliefs
 from .build import NO_COMPILER, compiler, kernels
 from .builder import Builder, expect
-from .kernels import Kernels, own_the_cores, rows_for_c
+from .kernels import Kernels, address, own_the_cores, rows_for_c
 from .packer import Packer
 from .sampler import NativeSampler
 from .stack import NativeStack
+
+logger = logging.getLogger("diffusion_lfm")
 
 MIN_BF12_PARAMETERS = {"avx512": 1e9}
 """For an instruction set, the active parameters from which bf16 is held in 12 bits. docs/native.md says why."""
@@ -80,6 +85,8 @@ class NativeBackend(Backend):
             if backbone.label:
                 self.identity = digest(self.kernels.build, use_bf12, identify(backbone.model, self.kernels))
                 entry = Entry("packed", backbone.label, self.identity)
+            if backbone.large and not (entry and entry.read()):
+                logger.info("Packing the weights for this CPU.")
             with Packer(self.kernels, entry, backbone.large, use_bf12) as packer:
                 self.builder = Builder(packer, squares=squares)
                 self._build(description)
@@ -102,6 +109,12 @@ class NativeBackend(Backend):
         if description.embedding is not None:
             table = builder.projection(Projection((description.embedding,)), hidden, vocabulary)
         expect("the embeddings' scaling", table.gain, None)
+        self._modulation = find_modulation(backbone)
+        if self._modulation:
+            offsets = builder.keep_copy(self._modulation.layer_offsets, len(description.layers), 3 * hidden)
+            self._stack.struct.layer_offsets = offsets
+        if backbone.uniform_diffusion:
+            self.beliefs = NativeBeliefs(backbone, builder)
         self.struct = abi.Backbone(
             embedding=abi.Embedding(table=table, mask=builder.keep_copy(backbone.mask_embedding, hidden)),
             stack=self._stack.struct,
@@ -143,10 +156,30 @@ class NativeBackend(Backend):
             conv_inputs = tails.new_empty(stack.convolutions, tail_rows + described.rows, stack.hidden)
             described.conv_tails = tails.data_ptr()
             described.conv_inputs = conv_inputs.data_ptr()
+        if self.beliefs:
+            feedback, modulations = self._conditioning(batch)
+            described.feedback = address(feedback)
+            described.modulations = address(modulations)
 
         with self._probing(described, probe):
             self.kernels.call("forward", self.struct, described, states.data_ptr())
         return ForwardOutput(batch, states, conv_inputs)
+
+    def _conditioning(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """The `feedback` and the `modulations` of an `abi.Batch`."""
+        hidden = self._stack.hidden
+        feedback = []
+        sigmas = [0.0]
+        for segment in batch.segments:
+            noise = segment.noise or CanvasNoise(0.0)
+            rows = torch.zeros(segment.canvas, hidden, device="cpu") if noise.feedback is None else noise.feedback
+            expect("the shape of a canvas's feedback", tuple(rows.shape), (segment.canvas, hidden))
+            feedback.append(rows.to("cpu", torch.float32))
+            sigmas.append(noise.sigma)
+        if self._modulation is None:
+            return torch.cat(feedback), None
+        modulations = torch.stack([self._modulation.at(sigma) for sigma in sigmas])
+        return torch.cat(feedback), rows_for_c(modulations, 3 * hidden)
 
     def _probing(self, described: Any, probe: Probe | None) -> AbstractContextManager[None]:
         if probe is None:

@@ -8,6 +8,7 @@ fills one in must keep its tensor alive.
 import ctypes
 from typing import Any
 
+from .beliefs import *
 from .calls import *
 from .drafting import *
 from .dspark import *
@@ -18,6 +19,7 @@ FUNCTIONS: dict[str, Any] = {
     **GENERAL_FUNCTIONS,
     **WEIGHT_FUNCTIONS,
     **PASS_FUNCTIONS,
+    **BELIEF_FUNCTIONS,
     **DRAFTING_FUNCTIONS,
     **DSPARK_FUNCTIONS,
 }

@@ -60,7 +60,7 @@ Layer = struct(
     after_feed_forward=Norm,
     is_feature_layer=Size,
 )
-Stack = struct("Stack", layers=Address, depth=Size, hidden=Size)
+Stack = struct("Stack", layers=Address, depth=Size, hidden=Size, layer_offsets=Address)
 Embedding = struct("Embedding", table=Projection, mask=Address)
 Backbone = struct("Backbone", embedding=Embedding, stack=Stack, norm=Norm)
 
@@ -81,6 +81,8 @@ Batch = struct(
     angles=Address,
     conv_tails=Address,
     conv_inputs=Address,
+    feedback=Address,
+    modulations=Address,
     probe=Address,
 )
 Probe = ctypes.CFUNCTYPE(None, Size, Size, Address)

@@ -67,6 +67,7 @@ typedef struct {
     const Layer *layers;
     int64_t depth;
     int64_t hidden;
+    const float *layer_offsets; /* [depth][3][hidden], if batches have `modulations`. */
 } Stack;
 
 typedef struct {
@@ -92,7 +93,7 @@ typedef struct {
     int64_t rows;
     int64_t cached;          /* The number of tokens that the sequence has already read. */
     int64_t canvas;          /* This many of the last rows also see each other. */
-    int64_t silent;          /* This many of the first rows, but never all, get zeros as final states, unless probed. */
+    int64_t silent;          /* This many of the first rows, but never all, need no final states. See `pass.c`. */
     const int64_t *kv_slots; /* [cached + rows]: where each token's key and value lie in the stores. */
 } Segment;
 
@@ -124,6 +125,11 @@ typedef struct {
     const float *conv_tails;
     /* [convolutions][segment_count * (size - 1) + rows][hidden]: receives the tails, and then each row's input. */
     float *conv_inputs;
+    /* For uniform diffusion, or else NULL. It is [the rows of all canvases][hidden], and added to their embeddings. */
+    const float *feedback;
+    /* For uniform diffusion, or else NULL. It is [1 + segment_count][3][hidden]: a scale, a shift and a gate for the
+     * rows outside the canvases, and then for each segment's canvas. Each layer adds its `layer_offsets` to them. */
+    const float *modulations;
     /* If not NULL, this is shown the output [rows][hidden] at each ProbePlace of each layer, and may change it. */
     void (*probe)(int64_t layer, int64_t place, float *value);
 } Batch;

@@ -47,7 +47,7 @@ static void finish_block(const Pass *pass, ProbePlace place, const Projection *p
 /* ---- Silent rows ----
  *
  * Nothing reads the final states of most of a prompt's rows. After the last mixer no row reads another, so those rows
- * can skip the rest of the last layer.
+ * can skip the rest of the last layer. Their states are then zeros, or in a modulated layer meaningless.
  */
 
 INLINE int is_silent(const Pass *pass, int64_t row) {
@@ -125,11 +125,13 @@ void run_layers(Pass *pass, float *residual, float *features, int64_t feature_st
                 copy_floats(features + row * feature_stride, residual + row * hidden, hidden);
             features += hidden;
         }
+        if (is_modulated(pass)) modulate(pass);
         run_mixer(pass);
         run_feed_forward(pass);
+        restore_silent_rows(pass, all_rows);
+        if (is_modulated(pass)) gate_update(pass);
         probe(pass, PROBE_LAYER, residual);
     }
-    restore_silent_rows(pass, all_rows);
 }
 
 int64_t run_stack(const Resources *resources, const Stack *stack, const Batch *batch, float *x) {
@@ -203,6 +205,7 @@ int64_t forward(const Resources *resources, const Backbone *backbone, const Batc
     copy_batch_embeddings(&job);
     acquire_pool(resources);
     parallel_for(embed_row, &job, batch->rows, 1);
+    if (batch->feedback) add_feedback(batch, stack->hidden, job.residual);
     run_layers(&pass, job.residual, states, job.state_floats);
     parallel_for(write_final_state, &job, batch->rows, 2 * ROW_GRAIN);
     release_pool();

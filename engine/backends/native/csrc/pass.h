@@ -47,6 +47,7 @@ typedef struct {
     float *block_output; /* [rows][hidden]: a block's output, where it is not added to the stream at once. */
     float *projected;    /* The output of a block's first product. */
     float *mixed;        /* The input of a mixer's last product, or the outputs of the experts. */
+    float *unmodulated;  /* [rows][hidden]: the layer's input, if the batch has modulations. */
     void *product_scratch;
     uint8_t *thread_scratch; /* [threads][thread_scratch_bytes], for attention. */
     int64_t thread_scratch_bytes;
@@ -68,6 +69,14 @@ void mix_experts(Pass *pass);
 
 /* The first step of `attend`: project the rows, and store their keys and values. */
 void project_and_store(Pass *pass);
+
+/* The steps of uniform diffusion, for a batch that has `feedback` and `modulations`. The first is for the embeddings,
+ * and the other two enclose each layer. */
+void add_feedback(const Batch *batch, int64_t hidden, float *residual);
+void modulate(const Pass *pass);
+void gate_update(const Pass *pass);
+
+INLINE int is_modulated(const Pass *pass) { return pass->batch && pass->batch->modulations; }
 
 /* The scratch memory that one thread needs to attend to a segment of so many keys. */
 int64_t attention_bytes(const Attention *attention, int64_t keys);

@@ -150,6 +150,7 @@ static void take_scratch(Pass *pass, Arena *arena) {
     pass->block_output = take_floats(arena, rows * pass->hidden);
     pass->projected = take_floats(arena, needs.projected_floats);
     pass->mixed = take_floats(arena, needs.mixed_floats);
+    if (is_modulated(pass)) pass->unmodulated = take_floats(arena, rows * pass->hidden);
     pass->pairs.weights = take_floats(arena, needs.pairs);
     pass->pairs.experts = TAKE(arena, int64_t, needs.pairs);
     pass->pairs.sorted_places = TAKE(arena, int64_t, needs.pairs);
