@@ -9,15 +9,17 @@ from types import SimpleNamespace
 import pytest
 import torch
 from diffusion_lfm.engine.hub.eight_bits import from_bytes, rounded, to_bytes
+from diffusion_lfm.engine.hub.shipped_adapters import profile_of
 from diffusion_lfm.engine.model.backbone import Backbone
 from diffusion_lfm.engine.model.batch import MASK
 from diffusion_lfm.tools.cli.main import main
-from diffusion_lfm.tools.training import budget, estimate, run
+from diffusion_lfm.tools.training import budget, estimate, run, start
 from diffusion_lfm.tools.training.batches import Canvas, collate
 from diffusion_lfm.tools.training.example import Example
-from diffusion_lfm.tools.training.held_out import DRAFT, evaluate
+from diffusion_lfm.tools.training.held_out import DRAFT, comparison, context_tokens_per_pass, evaluate
 from diffusion_lfm.tools.training.objective import Objective
 from diffusion_lfm.tools.training.optimizer import RotatedAdam
+from diffusion_lfm.tools.training.prompts import without_thinking
 from diffusion_lfm.tools.training.recipe import Recipe
 from diffusion_lfm.tools.training.start import Saved, plan_shape, random_denoiser
 from diffusion_lfm.tools.training.traces import Tracer, Traces
@@ -140,7 +142,9 @@ def test_a_run_fits_its_minutes_also_when_it_is_resumed(base, tmp_path, clock, s
 UNEQUAL_CLOCKS = """
 import os, sys, types
 from diffusion_lfm.tools.cli.main import main
-from diffusion_lfm.tools.training import budget, estimate, run
+from diffusion_lfm.tools.training import budget, estimate, run, start
+from diffusion_lfm.engine.hub.shipped_adapters import profile_of
+from diffusion_lfm.tools.training.prompts import without_thinking
 
 budget.time = run.time = types.SimpleNamespace(monotonic=lambda: 0.0)
 run.estimate = lambda *args: estimate.Estimate(9, 0.5, 1000, 0.1 / (1 + int(os.environ["RANK"])), 1000)
@@ -282,3 +286,94 @@ def test_transfer_from_a_relative_and_no_other(base, adapter_folder, tmp_path, c
         other = save_backbone(tiny_backbone("llama", **changes), tmp_path / message)
         assert train(other, tmp_path / "no", *STEPS, "--transfer-from", adapter_folder("lfm2")) == 1
         assert message in capsys.readouterr().err
+
+
+def test_the_context_drafters_figure_is_that_of_decoding_with_it(lfm, tmp_path):
+    model = load(lfm.name_or_path, drafter="context")
+    prompt = PROMPT + backbone_tokens(model, suppress_tokens=[EOS], max_new_tokens=12) + PROMPT
+    output = generate(model, prompt, max_new_tokens=90, min_new_tokens=90, block_size=DRAFT, pacing=False)
+    example = Example(output.sequences[0].tolist(), len(prompt) - 1)
+    traces = Traces(tmp_path, Tracer(lfm.engine(), lfm.denoiser.shape.layers))
+    traces.complete([example])
+    passes = 89 / context_tokens_per_pass([example], traces)
+    assert passes < 85 and abs(1 + passes - output.stats["forward_passes"]) <= 3  # rejected rows teach the memory too
+
+
+def test_the_comparison_advises_against_an_adapter_that_is_no_gain():
+    better, worse = ({"tokens_per_pass": figure, "context_tokens_per_pass": 1.5} for figure in (1.75, 1.5))
+    assert comparison(better).endswith("the adapter makes 1.75 tokens per pass, and the context drafter 1.50.")
+    assert "--drafter context" in comparison(worse) and "too few answers" in comparison({})
+
+
+THINKING_TEMPLATE = (
+    "{% set thinks = enable_thinking is not defined or enable_thinking %}"
+    "<|im_start|>system\n{{ 'Think first, and at length. ' * 6 if thinks else 'Reply.' }}<|im_end|>\n"
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n{{ '' if thinks else '<think>\n\n</think>\n' }}"
+)
+
+
+@pytest.fixture(scope="module")
+def thinker(tmp_path_factory):
+    """A backbone like SmolLM3, with ids beyond 16 bits, and a long system message unless thinking is switched off."""
+    backbone = tiny_backbone("smollm3", vocab_size=66000, no_rope_layers=[1, 1, 1, 0], intermediate_size=64)
+    folder = save_backbone(backbone, tmp_path_factory.mktemp("thinker"))
+    (folder / "chat_template.jinja").write_text(THINKING_TEMPLATE)
+    return folder
+
+
+@pytest.fixture
+def trained_on(monkeypatch):
+    """Each run's examples, in order."""
+    runs, build = [], run.Corpus.build
+    monkeypatch.setattr(run.Corpus, "build", lambda *args: runs.append(build(*args)) or runs[-1])
+    monkeypatch.setattr(start, "DEFAULT_HIDDEN_SIZE", 16)
+    return runs
+
+
+def thinking_counts(examples, tok):
+    plain = sum(tok.decode(example.ids[: example.start + 1]).endswith("</think>\n") for example in examples)
+    return len(examples) - plain, plain
+
+
+@pytest.mark.cpu
+def test_a_wide_thinking_backbone_is_trained_from_nothing_in_4_bits(thinker, tok, trained_on, tmp_path, capsys):
+    options = ["--max-new-tokens", 6, "--batch-tokens", 96, "--write-prompts", 40, "--draft-vocabulary", 64]
+    assert train(thinker, tmp_path, *options, "--quantize", "int4", "--minutes", 10) == 0
+    thinking, plain = thinking_counts(trained_on[0], tok)
+    assert min(thinking, plain) >= 10 and abs(thinking - plain) <= 2
+    model, scores = load(tmp_path), recipe_of(tmp_path)["held_out"]
+    assert model.denoiser.shape.hidden_size == 16 and new_tokens(model) == backbone_tokens(model)
+    assert model.config.base_profile == profile_of(model.source)
+    assert comparison(scores) in capsys.readouterr().err and scores["context_tokens_per_pass"] >= 1
+
+
+def test_a_run_that_recorded_no_plan_keeps_its_shape_and_prompts(thinker, tok, trained_on, tmp_path, monkeypatch):
+    options = [
+        "--max-new-tokens",
+        3,
+        "--batch-tokens",
+        96,
+        "--write-prompts",
+        4,
+        "--draft-vocabulary",
+        64,
+        "--steps",
+        1,
+    ]
+    with monkeypatch.context() as patch:
+        patch.setattr(run, "PLAN", 1)
+        assert train(thinker, tmp_path, *options) == 0
+    marker = json.loads((tmp_path / "work/run.json").read_text())
+    del marker["settings"]["plan"]
+    (tmp_path / "work/run.json").write_text(json.dumps(marker))
+    for _ in range(2):
+        (tmp_path / "diffusion.safetensors").unlink()
+        assert train(thinker, tmp_path, *options) == 0
+        assert trained_on[-1] == trained_on[0] and thinking_counts(trained_on[-1], tok) == (2, 0)
+    assert load(tmp_path).denoiser.shape.hidden_size is None
+
+
+def test_derived_prompts_are_built_on_replies_and_not_on_thoughts():
+    answers = ["<think>Hm.</think>\nYes.", "Hm.</think>Yes.", "Yes.", "<think>\nHm, so", "<think>Hm.</think>"]
+    assert list(map(without_thinking, answers)) == ["Yes.", "Yes.", "Yes.", "Hm, so", "Hm."]

@@ -2,11 +2,15 @@
 
 There are three kinds of prompt. *Given* ones come from the user's records. *Fresh* ones are questions that the backbone
 writes itself. *Derived* ones are tasks that `prompts` builds on the answers so far.
+
+A backbone that thinks seldom gets to its reply within an answer's token limit. So where the chat template can switch
+thinking off, it does for every other prompt, and the adapter learns to draft both.
 """
 
 import math
 from collections import Counter
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
@@ -20,7 +24,7 @@ from ..images import Scene
 from ..records import Record
 from ..workspace import Run
 from .example import Example
-from .prompts import OPENERS, Exchange, Task, derived_tasks, unfinished_question
+from .prompts import OPENERS, Exchange, Task, derived_tasks, unfinished_question, without_thinking
 from .recipe import Recipe
 from .traces import Traces
 
@@ -34,7 +38,7 @@ DEFAULT_WRITTEN = 4096
 ENDLESS = 10**6  # the number of prompts to write where only the clock sets a limit
 LONGEST_QUESTION = 64  # tokens
 # The estimate guesses at lengths with these:
-WRITTEN_PROMPT_TOKENS = 110
+WRITTEN_PROMPT_TOKENS = 80  # beside those that the chat template adds
 ANSWER_SHARE = 0.75  # of `max_new_tokens`
 
 
@@ -47,7 +51,10 @@ class GivenPrompt(NamedTuple):
 
 
 class Corpus:
-    """Collects a run's examples. Generated text is kept in `folder` batch by batch, so none is generated twice."""
+    """Collects a run's examples. Generated text is kept in `folder` batch by batch, so none is generated twice.
+
+    With `limits_thinking`, half of the answers are without thinking, and derived prompts leave thoughts out.
+    """
 
     def __init__(
         self,
@@ -58,6 +65,7 @@ class Corpus:
         traces: Traces,
         compiled: bool | None,
         run: Run,
+        limits_thinking: bool = True,
     ) -> None:
         self.model = model
         self.tokenizer = model.default_tokenizer()
@@ -71,6 +79,8 @@ class Corpus:
         run.fix_date(self.tokenizer)
         if recipe.no_think and not honours_no_think(self.tokenizer):
             warn(NO_THINK_IGNORED)
+        self._limits_thinking = limits_thinking
+        self._alternates_thinking = limits_thinking and not recipe.no_think and honours_no_think(self.tokenizer)
 
         if recipe.minutes:
             records = _categories_in_turn(records, Random(f"{recipe.seed} records"))
@@ -83,10 +93,16 @@ class Corpus:
         """Return the number of prompts of all kinds."""
         return len(self._given) + self._fresh_count + self._derived_count
 
+    @cached_property
+    def template_length(self) -> int:
+        """How many tokens the chat template adds to a question. A default system message can have hundreds."""
+        return len(self._prompt(Task(user("Hi"))).ids) - 1
+
     def mean_lengths(self) -> tuple[float, float]:
         """Return the tokens to expect of a prompt, and of an answer."""
         written = self._fresh_count + self._derived_count
-        prompt_tokens = sum(len(item.prompt.ids) for item in self._given) + written * WRITTEN_PROMPT_TOKENS
+        prompt_tokens = sum(len(item.prompt.ids) for item in self._given)
+        prompt_tokens += written * (self.template_length + WRITTEN_PROMPT_TOKENS)
         answers = [item.answer for item in self._given if item.answer is not None]
         unanswered = len(self) - len(answers)
         answer_tokens = sum(map(len, answers)) + unanswered * ANSWER_SHARE * self.recipe.max_new_tokens
@@ -132,12 +148,14 @@ class Corpus:
             example = Example.of(prompt, answer)
             self._examples[example.key] = example
         text = self.tokenizer.decode(answer, skip_special_tokens=True).strip()
+        if self._limits_thinking:
+            text = without_thinking(text)
         if text and not task.images:
             self._exchanges.append(Exchange(task.messages[-1]["content"], text))
 
     def _prompt(self, task: Task) -> Scene:
         messages = showing(task.messages, len(task.images))
-        ids = prompt_ids(self.tokenizer, messages, self.recipe.no_think)
+        ids = prompt_ids(self.tokenizer, messages, self.recipe.no_think or task.no_think)
         return Scene(self.model, ids + answer_ids(self.tokenizer, task.opening), task.images)
 
     def _given_prompts(self, record: Record) -> list[GivenPrompt]:
@@ -176,6 +194,12 @@ class Corpus:
 
     def _answer(self, prefix: str, kind: str, tasks: list[Task]) -> None:
         """Have the backbone answer the tasks, and add them to the examples."""
+        if self._alternates_thinking:  # The halves go apart, so that a batch shares its whole system message.
+            self._answer_together(prefix, f"plain-{kind}", [task._replace(no_think=True) for task in tasks[::2]])
+            tasks = tasks[1::2]
+        self._answer_together(prefix, kind, tasks)
+
+    def _answer_together(self, prefix: str, kind: str, tasks: list[Task]) -> None:
         limit = self.recipe.max_new_tokens
         asked = [(task, self._prompt(task)) for task in tasks]
         # Only a task that we built ourselves can be too long here, since the user's have been checked.

@@ -114,11 +114,12 @@ def estimate(model: Any, corpus: Corpus, shape: DenoiserShape) -> Estimate:
 
     prompt_tokens, answer_tokens = corpus.mean_lengths()
     tokens = prompt_tokens + answer_tokens
+    tokens_read = tokens - corpus.template_length  # A batch reads the template's system message only once.
     key_and_value_bytes = 2 * trace["keys"][:, :, 0].nbytes
     answer_token_bytes = sum(trace[name][0].nbytes for name in ("taps", "top_ids", "top_logprobs"))
     return Estimate(
         answer_tokens=answer_tokens,
-        answer_seconds=tokens * backbone_token_seconds / workers,
+        answer_seconds=tokens_read * backbone_token_seconds / workers,
         trace_bytes=tokens * key_and_value_bytes + answer_tokens * answer_token_bytes,
         token_seconds=canvas_token_seconds * (LONGER_TEXTS / workers + optimiser_share),
         checkpoint_bytes=CHECKPOINT_BYTES * sum(weight.numel() for weight in denoiser.parameters()),

@@ -8,7 +8,7 @@ from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
-from ...engine.prompts.conversation import prompt_ids
+from ...engine.prompts.conversation import END_THINK, THINK, prompt_ids
 from ..chat import Messages, user
 
 OPENERS = (
@@ -47,6 +47,7 @@ class Task(NamedTuple):
     messages: Messages
     opening: str = ""  # the answer's first words, where the task is about what follows them
     images: tuple[Path, ...] = ()  # shown before the user's first words
+    no_think: bool = False  # whether the backbone is to answer without thinking first
 
 
 class Exchange(NamedTuple):
@@ -67,6 +68,12 @@ def unfinished_question(tokenizer: Any, opener: str) -> list[int]:
     while ids[-1] == other_ids.pop():
         ids.pop()
     return ids
+
+
+def without_thinking(answer: str) -> str:
+    """Return what an answer says after its thinking. If the token limit came first, the thoughts must serve."""
+    thoughts, _, reply = answer.partition(END_THINK)
+    return reply.strip() or thoughts.removeprefix(THINK).strip()
 
 
 def derived_tasks(exchanges: Sequence[Exchange], count: int, rng: Random) -> list[Task]:

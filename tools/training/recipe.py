@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 NO_THINK_HELP = "tell the chat template enable_thinking=False, and close a <think> section that it leaves open"
+DEFAULT_HIDDEN_SIZE = 576
+"""A denoiser is as wide as its backbone up to this size, which is that of all the shipped adapters."""
 
 
 def _option(default: Any, text: str, low: float | None = None, high: float = math.inf) -> Any:
@@ -23,7 +25,9 @@ class Recipe:
     no_think: bool = _option(False, NO_THINK_HELP)
     depth: int = _option(2, "the denoiser's layers; 0 means one for each attention layer of the backbone", 0)
     width: int | None = _option(None, "the width of its feed-forward blocks (default: 4/3 of its hidden size)", 1)
-    hidden_size: int | None = _option(None, "its hidden size, for a narrow one (default: the backbone's)", 1)
+    hidden_size: int | None = _option(
+        None, f"its hidden size (default: the backbone's, up to {DEFAULT_HIDDEN_SIZE})", 1
+    )
     draft_vocabulary: int = _option(4096, "how many of the commonest tokens it can draft, beside copies", 2)
     unshifted: bool = _option(False, "predict each canvas position from its own row, not from the one before")
     block_size: int = _option(12, "the adapter's default block size", 1)

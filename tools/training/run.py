@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ from ...configuration_diffusion_lfm import DiffusionLFMConfig
 from ...engine.files import write_bytes
 from ...engine.hub.checkpoint import WEIGHTS_NAME
 from ...engine.hub.loading import Source
+from ...engine.hub.shipped_adapters import profile_of
+from ...engine.model.architecture import uniform_diffusion
 from ...engine.model.backbone import Backbone
 from ...engine.model.denoiser import Denoiser, DenoiserShape
 from ...engine.model.vision import is_vision_model
@@ -30,6 +32,7 @@ from .budget import Budget
 from .corpus import Corpus
 from .estimate import EPOCHS, Estimate, estimate
 from .example import Example
+from .held_out import comparison, context_tokens_per_pass
 from .output import Output, finished_recipe, recipe_of
 from .recipe import Recipe
 from .start import Saved, default_donor, find_donor, find_earlier, plan_shape, random_denoiser
@@ -41,6 +44,9 @@ WORK = "work"
 CHECKPOINT = "checkpoint.safetensors"
 MOST_EPOCHS = 2 * EPOCHS
 """Under a time budget, training ends early once each answer token has been trained on so many times."""
+PLAN = 2
+"""A run records this number, and keeps to its plan when it is resumed. Under plan 1, a denoiser is as wide as its
+backbone by default, and a backbone that thinks does so in every answer."""
 
 
 @dataclass(frozen=True)
@@ -70,16 +76,22 @@ def train(
 ) -> dict[str, Any]:
     """Train an adapter into `output`, or resume the run that is there. Returns the recipe as it is recorded."""
     started = time.monotonic()
+    if uniform_diffusion(source.config()):
+        raise ValueError(
+            "The backbone denoises whole blocks with a sampler of its own, so an adapter could not draft for it. "
+            "Use it as it is, with base_model=."
+        )
     work = output / WORK
     marker = stored_run(output, work)
     prompts = _read_prompts(files, source)
     run = open_training_run(marker, work, prompts) if marker else Run.new()
-    settings = asdict(recipe) | {"prompts": prompts.digest(prompts.records)}
+    plan = run.settings.get("plan", 1) if marker else PLAN
+    settings = asdict(recipe) | {"prompts": prompts.digest(prompts.records), "plan": plan}
     run.check_same(settings, output)
 
     fingerprint = source.fingerprint()
     head_start = _find_head_start(source, fingerprint, recipe, run, init_from, transfer_from)
-    model, shape = _load_backbone(source, recipe, head_start, load_options)
+    model, shape = _load_backbone(source, recipe, head_start, plan, load_options)
     quantize = load_options.get("quantize")
     settings[WEIGHTS] = f"{fingerprint} in {quantize}" if quantize else fingerprint
     for option, saved in head_start.by_option().items():
@@ -96,7 +108,8 @@ def train(
     tracer = Tracer(model.engine(compile=compiled), shape.layers)
     backbone = tracer.backend.backbone
     traces = Traces((trace_dir or work / "traces") / traces_name(settings[WEIGHTS], shape, backbone.config), tracer)
-    corpus = Corpus(model, recipe, training_records(run, prompts.records), work, traces, compiled, run)
+    records = training_records(run, prompts.records)
+    corpus = Corpus(model, recipe, records, work, traces, compiled, run, limits_thinking=plan > 1)
     budget = Budget(recipe.minutes, work / "budget.json", started) if recipe.minutes else None
     examples = _collect_examples(corpus, shape, budget)
 
@@ -152,11 +165,14 @@ def _find_head_start(
 
 
 def _load_backbone(
-    source: Source, recipe: Recipe, head_start: HeadStart, load_options: dict[str, Any]
+    source: Source, recipe: Recipe, head_start: HeadStart, plan: int, load_options: dict[str, Any]
 ) -> tuple[DiffusionLFMForCausalLM, DenoiserShape]:
     """Return the denoiser's shape, and a frozen model with the adapter's config, whose passes give what it reads."""
     config = DiffusionLFMConfig(source.name, source.commit(), block_size=recipe.block_size, prefix_window=None)
     config.steps = max(1, recipe.block_size * 3 // 4)
+    config.base_profile = profile_of(source)
+    if plan == 1:
+        recipe = replace(recipe, hidden_size=recipe.hidden_size or source.config().hidden_size)
     model = DiffusionLFMForCausalLM(config, source.model(**load_options), source=source).requires_grad_(False)
     if head_start.earlier:
         shape = head_start.earlier.denoiser(source.config()).shape
@@ -234,6 +250,10 @@ def _train_and_save(trainer: Trainer, output: Output, save_seconds: float) -> di
     trainer.run(output.folder / WORK / CHECKPOINT, save_seconds, publish)
     recipe = output.recipe
     if processes().is_main_process:
-        recipe = output.save(trainer.denoiser, steps=trainer.step, finished=True, held_out=trainer.report())
+        scores = trainer.report()
+        if scores:
+            scores["context_tokens_per_pass"] = context_tokens_per_pass(trainer.held_out, trainer.traces)
+        recipe = output.save(trainer.denoiser, steps=trainer.step, finished=True, held_out=scores)
+        tell(comparison(scores))
     processes().wait_for_everyone()
     return recipe

@@ -21,7 +21,7 @@ from ...engine.model.backbone import Backbone
 from ...engine.model.denoiser import Denoiser, DenoiserShape
 from .. import SHIPPED
 from .example import Example
-from .recipe import Recipe
+from .recipe import DEFAULT_HIDDEN_SIZE, Recipe
 
 HEAD_DEPTH = 2
 NO_DONOR = "none"
@@ -112,7 +112,7 @@ def default_donor(source: Source, recipe: Recipe) -> Saved | None:
 def plan_shape(backbone: Backbone, recipe: Recipe, donor: Saved | None) -> DenoiserShape:
     """Choose a new denoiser's shape. A donor decides all of it, except where the backbone is read."""
     backbone_width = backbone.config.hidden_size
-    hidden_size = recipe.hidden_size or backbone_width
+    hidden_size = recipe.hidden_size or min(backbone_width, DEFAULT_HIDDEN_SIZE)
     if hidden_size > backbone_width:
         raise ValueError(f"--hidden-size is {hidden_size}, and the backbone's is {backbone_width}. Lower it.")
     layer_count = len(backbone.layers)

@@ -42,8 +42,11 @@ def test_it_drafts_for_a_gguf_file(adapter_folder, tmp_path):
     from gguf_files import write
 
     file = write(tmp_path / "a.gguf", tiny_backbone("lfm2"), "F16")
+    assert run(load(adapter_folder("lfm2"), base_model=file)).stats["drafter"] == "adapter"  # by what `train` recorded
+    config = shutil.copytree(adapter_folder("lfm2"), tmp_path / "unprofiled") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"base_profile": None}))
     with pytest.warns(UserWarning, match="a fine-tune or a GGUF file of .*, pass drafter="):
-        plain = load(adapter_folder("lfm2"), base_model=file)
+        plain = load(config.parent, base_model=file)
     model = load(adapter_folder("lfm2"), base_model=file, drafter=adapter_folder("lfm2"))
     assert run(model).stats["accepted"] > 0 and new_tokens(model) == backbone_tokens(plain)
 

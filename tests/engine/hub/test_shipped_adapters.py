@@ -7,6 +7,7 @@ import pytest
 import torch
 from diffusion_lfm.engine.hub import shipped_adapters
 from diffusion_lfm.engine.hub.checkpoint import read_weights
+from diffusion_lfm.engine.hub.loading import Source
 from diffusion_lfm.engine.model.denoiser import DenoiserShape
 from helpers import PROMPT, ROOT, backbone_tokens, load, new_tokens, run, save_backbone, tiny_backbone
 
@@ -158,3 +159,10 @@ def test_the_shipped_list_agrees_with_the_files():
         assert file.parent.name == name and weights.metadata["base_fingerprint"] == entry["base_fingerprint"]
         assert weights.tensors["lift.weight"].shape == (entry["base_hidden_size"], shape.hidden_size)
     assert sum(file.stat().st_size for file in (*ROOT.glob("*.safetensors"), *ROOT.glob("adapters/*/*"))) < 45e6
+
+
+@pytest.mark.outside
+def test_the_main_adapters_profile_is_that_of_its_real_backbone():
+    config = json.loads((ROOT / "config.json").read_text())
+    backbone = Source.at(config["base_model_name_or_path"], config["base_model_revision"], {})
+    assert shipped_adapters.profile_of(backbone) == config["base_profile"]
