@@ -63,12 +63,16 @@ class Served:
         return sum(sample.value for sample in samples if sample.name == f"diffusion_lfm_{name}")
 
     def send(self, body, receive_buffer=None):
-        """A chat request on a connection of the test's own, which may leave, or not read."""
-        connection, data = socket.socket(), json.dumps({"messages": CHAT} | body).encode()
+        return self.post("/v1/chat/completions", {"messages": CHAT} | body, receive_buffer)
+
+    def post(self, route, body, receive_buffer=None):
+        """A request on a connection of the test's own, which may leave, or not read."""
+        connection = socket.socket()
+        data = json.dumps(body).encode()
         if receive_buffer:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
         connection.connect(("127.0.0.1", self.port))
-        head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(data)
+        head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode()
         connection.sendall(head + data)
         return connection
 

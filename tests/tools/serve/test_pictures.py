@@ -7,6 +7,7 @@ import re
 from unittest import mock
 
 import pytest
+from clients import CLIENTS, Anthropic, Question
 from helpers import ROOT, load
 from PIL import Image
 from servers import openai, serve
@@ -45,6 +46,26 @@ def test_answers_are_the_stock_models_and_a_prefix_is_known_by_its_image(served,
         assert reply.choices[0].message.content == stock_text(*smol_stock, chat)
         cached.append(reply.usage.prompt_tokens_details.cached_tokens)
     assert cached[2] >= cached[1] + 4  # the image's tokens are shared only with the same image
+
+
+@pytest.mark.parametrize("kind", CLIENTS)
+def test_every_protocol_takes_an_image(served, smol_stock, kind):
+    picture(1).save(file := io.BytesIO(), "PNG")
+    answer = kind(served).ask(Question("What?", image=file.getvalue(), max_tokens=8))
+    assert answer.content == stock_text(*smol_stock, asking(picture(1), "What?"))
+
+
+def test_an_image_in_a_tools_result_reaches_the_model(served):
+    data = sent(picture(1))["image_url"]["url"].partition(",")[2]
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
+    history = [
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "look", "input": {}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [image]}]},
+    ]
+    with served.recording() as sequences:
+        Anthropic(served).ask(Question(history=history, max_tokens=1))
+        served.chat(turn(sent(picture(1))), max_tokens=1)
+    assert sequences[0].embeddings.keys() == sequences[1].embeddings.keys() != set()
 
 
 def test_a_question_about_the_image_tag_is_text(served, smol_stock):

@@ -11,6 +11,7 @@ from helpers import EOS, PROMPT, backbone_tokens, on_device, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from servers import CHAT, ENDLESS, backbone_text, chat_ids, openai, serve, text_of
+from transformers import GenerationConfig
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 
@@ -63,6 +64,16 @@ def test_seeded_samples_are_those_of_generate(served, lfm, tok):
     chunks = list(served.chat(n=3, stream=True, **options, extra_body=extra))
     assert [streamed(chunks, i) for i in range(3)] == expected and len(set(expected)) == 3
     assert len({served.chat(temperature=2, **ENDLESS).choices[0].message.content for _ in range(2)}) == 2
+
+
+def test_without_sampling_options_the_backbones_generation_config_applies(served, lfm, tok, monkeypatch):
+    recommended = {"temperature": 0.9, "top_p": 0.9, "repetition_penalty": 1.2}
+    greedy = backbone_text(lfm, tok, chat_ids(tok))
+    sampled = run(lfm, chat_ids(tok), max_new_tokens=12, seed=5, **recommended).sequences[0, len(chat_ids(tok)) :]
+    monkeypatch.setattr(lfm.backbone, "generation_config", GenerationConfig(do_sample=True, **recommended))
+    assert served.chat(seed=5).choices[0].message.content == text_of(tok, sampled) != greedy
+    assert served.chat(temperature=0).choices[0].message.content == greedy
+    assert text_of(tok, run(lfm, chat_ids(tok), max_new_tokens=12).sequences[0, len(chat_ids(tok)) :]) == greedy
 
 
 def test_biases_and_penalties_follow_openais_formula(served, lfm, tok):
