@@ -45,6 +45,7 @@ class Choice:
                 break
             self._read_token(delta, token)
             if self.reader.stopped:
+                delta.stop_string = self.reader.stop_string
                 delta.finish = "length" if self.reader.bound else "stop"  # JSON that is cut must not pass as whole.
                 return delta
         if self.sequence.finish:
@@ -81,7 +82,8 @@ class Choice:
         self._raise_failure()
         self._add(delta, self.reader.feed(b"", last=True))
         if isinstance(self.sequence.guide, ReplyGuide):
-            delta.calls = self.sequence.guide.calls
+            delta.calls = self.sequence.guide.calls or self.reader.calls_in_reasoning
+        delta.stop_string = self.reader.stop_string
         delta.finish = self._finish_reason(bool(delta.calls))
 
     def _finish_reason(self, has_calls: bool) -> Finish:

@@ -1,7 +1,6 @@
 """From a request to the choices that answer it. All that can be refused is refused here, before the model runs."""
 
 import secrets
-from dataclasses import dataclass, field
 from typing import Any
 
 from ...engine.backends.base import Backend
@@ -10,44 +9,24 @@ from ...engine.decode.budget import MemoryBudget
 from ...engine.decode.options import Options
 from ...engine.decode.sequence import Sequence
 from ...engine.model.vision import EncodedPrompts
-from ...engine.structure.guides import SchemaGuide
-from ...engine.structure.schemas import read_schema
 from ..chat import eos_ids
 from ..sampling_defaults import has_cutoff, with_default_sampling
 from .choice import Choice, spelt_out
 from .echo import Scorer, scoring_sequence, token_offsets
 from .errors import ApiError, blaming, context_overflow
 from .events import Delta, Logprob
-from .guide import ReplyGuide
 from .limits import Limits
 from .memory import Reservation, bytes_to_answer
 from .prepared import Prepared
 from .prompts import Prompt, chat_prompt, raw_prompt
-from .reader import Reader
 from .request import Conversation, Request
+from .rules import Rules, chat_rules
 from .spelling import Spelling
 from .template import Template
-from .toolset import Toolset, check_schema_size, schema_size, select_tools
+from .toolset import check_schema_size
 
 MAX_LOGPROBS = 250_000
 """The limit for one response's log-probabilities, with the alternatives'."""
-
-
-@dataclass(frozen=True)
-class _Rules:
-    """What holds for every answer of a request."""
-
-    schema: dict[str, Any] | None
-    stops: list[str]
-    tools: Toolset | None = None
-    thinking: bool | None = False  # See `Reader`.
-    banned_tokens: list[int] = field(default_factory=list)
-
-    @property
-    def schema_bytes(self) -> int:
-        format_bytes = 0 if self.schema is None else schema_size(self.schema)
-        tool_bytes = schema_size(self.tools.schemas) if self.tools else 0
-        return format_bytes + tool_bytes
 
 
 class Preparer:
@@ -86,7 +65,7 @@ class Preparer:
         reservation.resize(needed)
         return prepared
 
-    def _check_grammar(self, rules: _Rules) -> None:
+    def _check_grammar(self, rules: Rules) -> None:
         if self.model.limits.has_own_sampler and (rules.tools or rules.schema is not None):
             param = "tools" if rules.tools else "response_format"
             reason = "This model denoises a whole block at once, so no grammar can constrain it."
@@ -116,11 +95,11 @@ class Preparer:
         return sequence
 
     def _choices(
-        self, request: Request, prompts: list[Prompt], options_by_prompt: list[Options], rules: _Rules, scope: bytes
+        self, request: Request, prompts: list[Prompt], options_by_prompt: list[Options], rules: Rules, scope: bytes
     ) -> list[Choice]:
         choices: list[Choice] = []
         for prompt, options in zip(prompts, options_by_prompt, strict=True):
-            guide = self._guide(rules, options.max_new_tokens)
+            guide = rules.guide(self.spelling, options.max_new_tokens)
             encoded = self._encode_images(prompt, scope)  # This comes last, as the vision encoder is slow.
             seed = secrets.randbits(64) if request.seed is None else request.seed
             for _ in range(request.n):
@@ -136,28 +115,17 @@ class Preparer:
                 choices.append(self._choice(len(choices), sequence, request, rules))
         return choices
 
-    def _read_prompts(self, request: Request, reservation: Reservation) -> tuple[list[Prompt], _Rules]:
+    def _read_prompts(self, request: Request, reservation: Reservation) -> tuple[list[Prompt], Rules]:
         with blaming("response_format"):
             check_schema_size(request.schema)
         if not isinstance(request.prompt, Conversation):
             prompts = [raw_prompt(self.tokenizer, prompt) for prompt in request.prompt]
-            return prompts, _Rules(request.schema, request.stops)
-        tools = select_tools(request.prompt, self.template.syntax)
-        prompt = chat_prompt(self.model, self.template, request.prompt, reservation)
-        must_call = bool(tools and tools.required)
-        # With tool_choice="none" the prompt still lists the tools, so the model must be kept from opening a call.
-        must_not_call = request.prompt.functions and not tools
-        opening = self.spelling.markers.get(self.template.syntax.opening)
-        rules = _Rules(
-            schema=None if must_call else request.schema,
-            stops=[] if must_call else request.stops,
-            tools=tools,
-            thinking=self.template.thinking(prompt.ids),
-            banned_tokens=[opening] if must_not_call and opening is not None else [],
-        )
-        return [prompt], rules
+            return prompts, Rules(request.schema, request.stops)
+        template = self.template.beside_schema(request.schema)
+        prompt = chat_prompt(self.model, template, request.prompt, reservation)
+        return [prompt], chat_rules(template, request.prompt, prompt.ids, request.schema, request.stops)
 
-    def _fitting_options(self, request: Request, prompt: Prompt, rules: _Rules) -> Options:
+    def _fitting_options(self, request: Request, prompt: Prompt, rules: Rules) -> Options:
         """The options for a prompt, with a length that fits the limits, the context and the KV cache."""
         length = len(prompt.ids)
         if length >= self.context:
@@ -184,7 +152,7 @@ class Preparer:
             raise context_overflow(prompt.param, len(prompt.ids), capacity - 1, cause)
         return capacity
 
-    def _options(self, request: Request, prompt_length: int, room: int, rules: _Rules) -> Options:
+    def _options(self, request: Request, prompt_length: int, room: int, rules: Rules) -> Options:
         for token in request.sampling.logit_bias or ():
             if token >= self.vocab_size:
                 raise ApiError(f"logit_bias has the id {token}, outside 0 to {self.vocab_size - 1}.", "logit_bias")
@@ -211,7 +179,7 @@ class Preparer:
             sampling.setdefault("temperature", 1.0)
         return sampling | {"method": "speculative"}
 
-    def _bytes_needed(self, request: Request, prompts: list[Prompt], options: list[Options], rules: _Rules) -> int:
+    def _bytes_needed(self, request: Request, prompts: list[Prompt], options: list[Options], rules: Rules) -> int:
         """The memory for all answers. Too many log-probabilities are refused, however much memory there is."""
         logprobs_per_token = 0 if request.logprobs is None else 1 + request.logprobs
         rooms = [prompt_options.max_new_tokens for prompt_options in options]
@@ -227,32 +195,13 @@ class Preparer:
             for prompt, room in zip(prompts, rooms, strict=True)
         )
 
-    def _guide(self, rules: _Rules, room: int) -> ReplyGuide | None:
-        if rules.schema is None and not rules.tools:
-            return None
-        json = None
-        if rules.schema is not None:
-            with blaming("response_format"):
-                json = SchemaGuide(read_schema(rules.schema), self.tokenizer, self.spelling.eos, self.vocab_size)
-        may_think = self.template.mentions_thinking and rules.thinking is None
-        with blaming("tools" if rules.tools else "response_format"):
-            return ReplyGuide(self.spelling, json, rules.tools, room, bool(rules.thinking), may_think)
-
     def _encode_images(self, prompt: Prompt, scope: bytes) -> EncodedPrompts:
         if not prompt.pixels:
             return EncodedPrompts([prompt.ids], {})
         with blaming(prompt.param):
             return self.model.vision().read([prompt.ids], prompt.pixels, scope)
 
-    def _choice(self, index: int, sequence: Sequence, request: Request, rules: _Rules) -> Choice:
-        is_chat = isinstance(request.prompt, Conversation)
-        reader = Reader(
-            rules.stops,
-            # A chat's answer may open its reasoning even after a prompt that has closed one.
-            thinking=(rules.thinking or None) if is_chat else False,
-            opening=rules.tools.syntax.opening if rules.tools else None,
-            bound=isinstance(sequence.guide, ReplyGuide) and sequence.guide.bound,
-        )
+    def _choice(self, index: int, sequence: Sequence, request: Request, rules: Rules) -> Choice:
         return Choice(
-            index, sequence, reader, self.spelling, request.logprobs or 0, starts_text=is_chat, echoes=request.echo
+            index, sequence, rules.reader(), self.spelling, request.logprobs or 0, rules.starts_text, request.echo
         )

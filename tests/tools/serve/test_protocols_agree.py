@@ -230,13 +230,13 @@ def test_each_request_gets_one_line_in_the_log_without_its_text(served, caplog, 
 def test_every_list_of_models_describes_the_model(served, lfm):
     name = lfm.config.base_model_name_or_path
     (card,) = served.client.models.list()
-    assert (card.id, card.precision, card.context_length) == (name, "fp32", 200)
+    assert (card.id, card.precision, card.context_length) == (name, "float32", 200)
     (card,) = Anthropic(served).client.models.list()
     assert (card.id, card.max_input_tokens, card.max_tokens) == (name, 200, 30)
     client = Ollama(served).client
     (listed,) = client.list().models
     (running,) = client.ps().models
-    assert (listed.model, listed.details.quantization_level, running.context_length) == (name, "fp32", 200)
+    assert (listed.model, listed.details.quantization_level, running.context_length) == (name, "float32", 200)
     shown = client.show("any")
     assert shown.capabilities == ["completion", "tools"] and shown.modelinfo["lfm2.context_length"] == 200
     assert served.http.get("/api/version").json()["version"].count(".") == 2

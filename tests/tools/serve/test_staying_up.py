@@ -82,7 +82,7 @@ def test_a_client_that_stalls_holds_up_nobody_and_is_dropped(lfm, expected):
 def test_a_schema_that_is_slow_to_compile_or_to_follow_holds_up_nobody(lfm, expected):
     form, go_on = {"type": "json_object"}, threading.Event()
     with serve(lfm) as served, ThreadPoolExecutor(6) as pool:
-        compiling = mock.patch("diffusion_lfm.tools.serve.preparation.read_schema", lambda one: go_on.wait() and one)
+        compiling = mock.patch("diffusion_lfm.tools.serve.rules.read_schema", lambda one: go_on.wait() and one)
         with compiling, mock.patch.multiple("diffusion_lfm.tools.serve.guide", ALLOWANCE=0, ALLOWANCE_PER_TOKEN=0):
             slow = [pool.submit(served.chat, response_format=form) for _ in range(6)]
             try:

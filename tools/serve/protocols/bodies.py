@@ -135,7 +135,7 @@ class FunctionFields(Object):
         return function
 
     def translate(self) -> Function:
-        return Function(self.name, self.description, self.parameters)
+        return Function(self.name, self.description, self.parameters, self.strict)
 
 
 def refuse_misplaced_schema(tool: Json, place: str) -> None:
