@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import logging
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -11,7 +13,10 @@ from ..disk_cache import MIN_CACHED_PARAMETERS, Entry, file_identity
 from .checkpoint import narrowest
 from .repository_files import open_tensors
 
+logger = logging.getLogger("diffusion_lfm")
+
 _VALUES_AT_ONCE = 1 << 20
+_BYTES_AT_ONCE = 1 << 20
 
 
 def fingerprint(files: list[Path], tied: bool) -> str:
@@ -19,15 +24,35 @@ def fingerprint(files: list[Path], tied: bool) -> str:
 
     The result is the same however the weights are sharded, and also when they are widened to fp32.
     """
+    return _hash_once(files, lambda: _hash_values(files, tied), tied)
+
+
+def fingerprint_of_bytes(files: list[Path]) -> str:
+    """Hash the whole content of these files."""
+    return _hash_once(files, lambda: _hash_bytes(files), "bytes")
+
+
+def _hash_once(files: list[Path], compute: Callable[[], str], variant: object) -> str:
+    """Large files' hash is kept on disk for as long as they are unchanged."""
     stored_bytes = sum(file.stat().st_size for file in files)
     if stored_bytes < MIN_CACHED_PARAMETERS * torch.bfloat16.itemsize:
-        return _hash_values(files, tied)
-    entry = Entry("fingerprint", str(files[0].parent), [file_identity(file) for file in files], tied)
+        return compute()
+    entry = Entry("fingerprint", str(files[0].parent), [file_identity(file) for file in files], variant)
     digest = entry.read()
     if digest is None:
-        digest = _hash_values(files, tied)
+        logger.info("Reading the weights, to see whether an adapter was trained for them.")
+        digest = compute()
         entry.write(digest)
     return digest
+
+
+def _hash_bytes(files: list[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            while piece := file.read(_BYTES_AT_ONCE):
+                digest.update(piece)
+    return digest.hexdigest()
 
 
 def _hash_values(files: list[Path], tied: bool) -> str:

@@ -17,6 +17,16 @@ _MAX_CONTEXT = 1 << 31
 _YARN_KEYS = ("type", "factor", "original_context_length", "finetuned")
 _OPTIONAL_FEATURES = ("expert_count", "attention.sliding_window")
 """Keys that change what a model computes. A file that has one is refused unless its architecture reads it."""
+_SAMPLING_KEYS = {
+    "temp": ("temperature", float, 0, 100),
+    "top_k": ("top_k", int, 1, _MAX_CONTEXT),
+    "top_p": ("top_p", float, 1e-6, 1),
+    "min_p": ("min_p", float, 0, 1),
+    "penalty_repeat": ("repetition_penalty", float, 1e-6, 100),
+    "penalty_last_n": ("repetition_window", int, 0, _MAX_CONTEXT),
+}
+"""For each key under general.sampling: its name in a generation config, its type, and its least and largest value."""
+_FLOAT32_DIGITS = 6
 
 
 def read_config(header: Header) -> Any:
@@ -30,6 +40,18 @@ def read_config(header: Header) -> Any:
         if key not in metadata.counts_read and header.get(f"{name}.{key}", int, 0):
             raise unsupported(f"{name}.{key}")
     return AutoConfig.for_model(architecture.model_type, **settings)
+
+
+def read_sampling_settings(header: Header) -> dict[str, Any]:
+    """Return the publisher's advice on sampling, as entries of a generation config. Absurd values are left out."""
+    settings: dict[str, Any] = {}
+    for key, (name, kind, least, most) in _SAMPLING_KEYS.items():
+        value: Any = header.metadata.get(f"general.sampling.{key}")
+        if type(value) in (int, float) and least <= value <= most:
+            settings[name] = kind(round(value, _FLOAT32_DIGITS))
+    if "temperature" in settings:
+        settings["do_sample"] = settings["temperature"] > 0
+    return settings
 
 
 def _find_architecture(name: str) -> Architecture:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..disk_cache import file_identity
 from .gguf_types import TensorType
 
 MAGIC = b"GGUF"
@@ -65,10 +66,13 @@ def first_split(name: str) -> str:
     return split_names(name)[0]
 
 
-def check_whole(name: str, parts: int = 1) -> None:
-    """Refuse one part of a split file, which is known by its name or by the number of parts in its header."""
-    if parts > 1 or re.search(r"-\d{5}-of-(?!00001)\d{5}\.gguf$", name):
-        raise GGUFError("It is one part of a split file. Join the parts: llama-gguf-split --merge FIRST_PART OUT.gguf")
+def check_first_split(name: str) -> None:
+    if first_split(name) != name:
+        raise GGUFError(f"It is a later part of a split file. Give the first part, {first_split(name)}.")
+
+
+def missing_split(name: str) -> GGUFError:
+    return GGUFError(f"It is a split file, and its part {name} is missing. Put all the parts into one folder.")
 
 
 @dataclass(frozen=True)
@@ -79,16 +83,21 @@ class StoredTensor:
     shape: tuple[int, ...]  # in torch's order, which is the reverse of the file's
     start: int
     size: int  # in bytes
-    path: Path | None = None  # of the file, or of the split that holds this tensor
+    path: Path  # of the file, or of the split that holds this tensor
 
 
 @dataclass(frozen=True)
 class Header:
-    """All of a GGUF file but its tensors' values."""
+    """All of a GGUF file but its tensors' values. For a split file, `path` is the first split's."""
 
     path: Path
     metadata: dict[str, Any]  # an array of strings is a list, and an array of numbers is numpy's
     tensors: dict[str, StoredTensor]
+
+    @property
+    def files(self) -> list[Path]:
+        """The file itself, and then its other splits."""
+        return list(dict.fromkeys([self.path, *(tensor.path for tensor in self.tensors.values())]))
 
     def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
         """A value of the metadata, which must have the type `kind`. Without a default, it must be there."""
@@ -164,21 +173,59 @@ class _TensorEntry(NamedTuple):
 
 
 def read_header(path: Path) -> Header:
-    """The latest result is kept while its file is unchanged, as the config, weights and tokenizer all need it."""
-    status = path.stat()
-    return _read(path, status.st_size, (status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
+    """Read a whole file's header, or given the first split of one, the headers of all its splits."""
+    header = _read_unless_known(path, file_identity(path))
+    # llama-gguf-split leaves a count of 0 in a file that it has merged.
+    return _with_other_splits(header) if header.get("split.count", int, 1) > 1 else header
 
 
 @lru_cache(maxsize=1)
-def _read(path: Path, file_size: int, file_version: tuple[int, ...]) -> Header:
+def _read_unless_known(path: Path, identity: tuple[Any, ...]) -> Header:
+    """The latest result is kept while its file is unchanged, as the config, weights and tokenizer all need it."""
+    return _read(path)
+
+
+def _with_other_splits(first: Header) -> Header:
+    """The first split has all the metadata. Each other one has its number, and some of the tensors."""
+    count = first.get("split.count", int)
+    names = split_names(first.path.name)
+    check_first_split(first.path.name)
+    if first.get("split.no", int, 0) != 0 or len(names) != count:
+        raise GGUFError(
+            f"It is one of the {count} parts of a split file, which are found by their names. "
+            f"Give the first part, under a name that ends in -00001-of-{count:05d}.gguf."
+        )
+    tensor_count = first.get("split.tensors.count", int)
+    tensors = dict(first.tensors)
+    for number, name in enumerate(names[1:], start=1):
+        split = _read_split(first.path.with_name(name))
+        numbering = [split.get(f"split.{key}", int, None) for key in ("no", "count", "tensors.count")]
+        if numbering != [number, count, tensor_count] or split.tensors.keys() & tensors.keys():
+            raise damaged(f"{name} is not part {number + 1} of this file")
+        tensors |= split.tensors
+    if len(tensors) != tensor_count:
+        raise damaged(f"its parts have {len(tensors)} tensors, and should have {tensor_count}")
+    return Header(first.path, first.metadata, tensors)
+
+
+def _read_split(path: Path) -> Header:
+    if not path.is_file():
+        raise missing_split(path.name)
+    try:
+        return _read(path)
+    except GGUFError as error:
+        raise GGUFError(f"The fault is in its part {path.name}. {error}") from error
+
+
+def _read(path: Path) -> Header:
     with path.open("rb") as file:
         start = file.read(24)
         if start.startswith(b"version https://git-lfs"):
             raise GGUFError("It is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
-        if not start.startswith(b"GGUF"):
+        if not start.startswith(MAGIC):
             raise damaged("it does not begin with GGUF")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            return _parse(path, _Cursor(content), file_size)
+            return _parse(path, _Cursor(content), len(content))
 
 
 def _parse(path: Path, cursor: _Cursor, file_size: int) -> Header:
@@ -191,7 +238,6 @@ def _parse(path: Path, cursor: _Cursor, file_size: int) -> Header:
     for _ in range(key_count):
         key = cursor.string()
         header.metadata[key] = cursor.value()
-    check_whole("", header.get("split.count", int, 1))
     entries = [_read_entry(cursor) for _ in range(tensor_count)]
     alignment = header.positive("general.alignment", int, _DEFAULT_ALIGNMENT)
     if alignment % 8:

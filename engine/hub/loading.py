@@ -1,6 +1,5 @@
 """Where a backbone is: in a folder, on the Hub, or in a GGUF file. A `Source` hands out its parts."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,9 +14,11 @@ from ..model.vision import NO_VISION_ENCODER, is_vision_model
 from .backbone_config import load_config
 from .backbone_weights import StoredBackbone
 from .checkpoint import WEIGHTS_NAME
-from .fingerprint import fingerprint
-from .gguf_config import read_config
-from .gguf_file import GGUFError, Header, check_whole, is_gguf, read_header
+from .fingerprint import fingerprint, fingerprint_of_bytes
+from .gguf_config import read_config, read_sampling_settings
+from .gguf_file import GGUFError, Header, read_header
+from .gguf_location import advice_on_gguf_files, commit_of, download, resolve_tag
+from .gguf_names import is_gguf, parse_tag
 from .gguf_tokenizer import read_tokenizer
 from .gguf_weights import read_model
 from .load_options import SHARED_HUB_OPTIONS, allows_cpu_only, refuse_unused, take_dtype
@@ -26,7 +27,6 @@ from .repository_files import UnusableFileError, find_file, looks_like_path, wei
 from .tokenizer import load_processor, load_tokenizer
 
 _GGUF_STAMP = "gguf:"
-_BYTES_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Source:
             name = beside_config if Path(repository).is_dir() and beside_config.exists() else recorded
             revision = revision or config.base_model_revision
         if gguf_file := kwargs.pop("gguf_file", None):
-            if not isinstance(gguf_file, str | Path) or not is_gguf(gguf_file):
+            if not isinstance(gguf_file, str | Path) or not is_gguf(Path(name, gguf_file)):
                 raise ValueError(f"gguf_file must be the name of a .gguf file in base_model, not {gguf_file!r}.")
             name = Path(name, gguf_file).as_posix()
         return cls.at(name, revision, hub, kwargs.pop("trust_base_code", False))
@@ -70,6 +70,9 @@ class Source:
             return GGUFSource(str(path.parent.resolve() / path.name), options)
         if revision:
             options["revision"] = revision
+        if tagged := parse_tag(name):
+            with GGUFSource(str(name), options)._explained():
+                return cls.at(resolve_tag(tagged, options), revision, hub)
         kind = GGUFSource if is_gguf(name) else cls
         return kind(str(name), options, trust_code)
 
@@ -78,6 +81,8 @@ class Source:
         """Name the backbone in errors, and add the advice that fits their cause."""
         try:
             yield
+        except GGUFError as error:
+            raise OSError(f"The backbone {self.name} can't be used. {error}") from error
         except (OSError, ValueError) as error:
             if "trust_remote_code" in str(error):
                 raise ValueError(
@@ -96,7 +101,9 @@ class Source:
         """Refuse a path that is not a folder, which would otherwise be taken for a Hub id."""
         path = Path(self.name).expanduser()
         if path.is_file():
-            raise UnusableFileError("It is a file, and not a .gguf file. Give the folder that holds its config.json.")
+            raise UnusableFileError(
+                "It is a file that does not begin as a GGUF file does. Give the folder that holds its config.json."
+            )
         if not path.is_dir() and (looks_like_path(self.name) or len(path.parts) > 2):
             raise UnusableFileError("There is no such folder. Give its path, or on the Hub owner/repository.")
 
@@ -104,7 +111,12 @@ class Source:
         """Return the backbone's config. A vision model's has the language model's inside it."""
         with self._explained():
             self._check_location()
-            return load_config(self.name, self.hub, self.trust_code)
+            try:
+                return load_config(self.name, self.hub, self.trust_code)
+            except FileNotFoundError as error:
+                if advice := advice_on_gguf_files(self.name, self.hub):
+                    raise UnusableFileError(f"{error} {advice}") from error
+                raise
 
     def config(self) -> Any:
         """Return the language model's config."""
@@ -179,9 +191,7 @@ class GGUFSource(Source):
 
     @contextmanager
     def _reading(self) -> Iterator[Header]:
-        require("gguf", "gguf")
         try:
-            check_whole(self.name)
             yield read_header(self._file)
         except GGUFError as error:
             raise OSError(f"The backbone {self.name} can't be used. {error}") from error
@@ -189,16 +199,10 @@ class GGUFSource(Source):
     @cached_property
     def _file(self) -> Path:
         """The file is looked for only once, or `force_download` would fetch it for every question."""
-        path = Path(self.name)
-        if path.is_file():
-            return path
-        if self.name.count("/") >= 2 and not looks_like_path(self.name) and not path.parent.is_dir():
-            owner, repository, file_name = self.name.split("/", 2)
-            with self._explained():
-                downloaded = find_file(f"{owner}/{repository}", file_name, self.hub)
-            if downloaded:
-                return downloaded
-        raise GGUFError("There is no such file. Give its path, or on the Hub owner/repository/file.gguf.")
+        if Path(self.name).is_file():
+            return Path(self.name)
+        with self._explained():
+            return download(self.name, self.hub)
 
     def whole_config(self) -> Any:
         with self._reading() as header:
@@ -208,22 +212,15 @@ class GGUFSource(Source):
         return None
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        with self._reading() as header, header.path.open("rb") as file:
-            while piece := file.read(_BYTES_AT_ONCE):
-                digest.update(piece)
-        return _GGUF_STAMP + digest.hexdigest()
+        with self._reading() as header:
+            return _GGUF_STAMP + fingerprint_of_bytes(header.files)
 
     def has_fingerprint(self, stamp: object) -> bool:
         """The file is only read if the stamp was taken from a GGUF file."""
         return str(stamp).startswith(_GGUF_STAMP) and self.fingerprint() == stamp
 
     def commit(self) -> str | None:
-        if Path(self.name).is_file():
-            return None
-        folders_inside_repository = self.name.count("/") - 2
-        with self._reading() as header:
-            return header.path.parents[folders_inside_repository].name
+        return None if Path(self.name).is_file() else commit_of(self.name, self._file)
 
     def tokenizer(self, **kwargs: Any) -> Any:
         with self._reading() as header:
@@ -236,10 +233,13 @@ class GGUFSource(Source):
         if not allows_cpu_only(device_map):
             raise ValueError(
                 f"A GGUF file runs on the CPU only, and device_map is {device_map!r}. "
-                "Pass device_map='cpu' (--device-map cpu), or give base_model= the model's safetensors."
+                "Pass device_map='cpu', or give base_model= the model's safetensors."
             )
         refuse_unused(kwargs, "a GGUF file, which is used as it is")
         with self._reading() as header:
             model = read_model(header, read_config(header), attn_implementation=attention)
-        model.name_or_path = model.config.name_or_path = self.name
+            for name, value in read_sampling_settings(header).items():
+                setattr(model.generation_config, name, value)
+        model.name_or_path = self.name
+        model.config.name_or_path = self.name
         return model

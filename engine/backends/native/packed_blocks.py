@@ -81,7 +81,7 @@ def layout_digest(kernels: Kernels, kind: str) -> list[int]:
 
 
 class PackedBlocks(Blocks):
-    """Matrix number `index` of those that lie side by side in `panels`. A copy or a pickle of it is a plain `Blocks`."""
+    """Matrix number `index` of those that lie side by side in `panels`. A copy or a pickle is a plain `Blocks`."""
 
     panels: Tensor
 

@@ -103,3 +103,29 @@ def write(file, model, kind="F32", metadata=None, tensors=None, architecture=Non
     writer.write_tensors_to_file()
     writer.close()
     return file
+
+
+def split(file, folder, tensors_each, first_is_empty=False):
+    """Cut a file up as llama-gguf-split does: the first split has all the metadata, and each one has its number."""
+    reader = gguf.GGUFReader(file)
+    starts = range(0, len(reader.tensors), tensors_each)
+    groups = [reader.tensors[start : start + tensors_each] for start in starts]
+    if first_is_empty:
+        groups.insert(0, [])
+    paths = [folder / f"{file.stem}-{number + 1:05d}-of-{len(groups):05d}.gguf" for number in range(len(groups))]
+    for number, (path, tensors) in enumerate(zip(paths, groups, strict=True)):
+        writer = gguf.GGUFWriter(path, "")
+        writer.kv_data[0].clear()
+        for key, field in reader.fields.items():
+            if number == 0 and not key.startswith("GGUF."):
+                writer.add_key_value(key, field.contents(), *field.types)
+        writer.add_uint16("split.no", number)
+        writer.add_uint16("split.count", len(groups))
+        writer.add_int32("split.tensors.count", len(reader.tensors))
+        for tensor in tensors:
+            writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+    return paths

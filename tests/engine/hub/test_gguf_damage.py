@@ -1,7 +1,6 @@
 """A GGUF file that can't be used is refused with the cure, before anything is made of its sizes."""
 
 import struct
-import sys
 import tempfile
 import tracemalloc
 from collections import Counter
@@ -52,7 +51,7 @@ def test_damaged_bytes(file, tmp_path, change, message):
     ("changes", "message"),
     [
         ({"architecture": "phi3"}, "'phi3' and not one of lfm2.*safetensors"),
-        ({"metadata": {"split.count": 3}}, "llama-gguf-split --merge"),
+        ({"metadata": {"split.count": 3}}, "one of the 3 parts.*-00001-of-00003.gguf"),
         ({"metadata": {"llama.expert_count": 8}}, "llama.expert_count"),
         ({"metadata": {"llama.attention.sliding_window": 8}}, "llama.attention.sliding_window"),
         ({"metadata": {"llama.attention.causal": False}}, "not causal"),
@@ -98,13 +97,10 @@ def test_options_that_do_not_apply(file, options, message):
         load_gguf(file, **options)
 
 
-def test_a_missing_file_or_package(file, monkeypatch):
+def test_a_missing_file(file):
     for name in (file.with_name("absent.gguf"), "absent.gguf", "org/absent.gguf"):
         with pytest.raises(OSError, match="no such file"):
             load_gguf(name)
-    monkeypatch.setitem(sys.modules, "gguf", None)
-    with pytest.raises(ImportError, match="pip install gguf"):
-        load_gguf(file)
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="it needs a device that is always full")
