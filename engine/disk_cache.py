@@ -34,6 +34,9 @@ ABANDONED_DAYS = 1 / 24
 """A partial file that nothing was written to for this long was left by a killed process, and is removed."""
 SPARE_BYTES = 1 << 30
 """A large payload is only written if this much of the disk stays free."""
+_BEFORE_PRECISION = ", "
+_HAS_MODES = os.name == "posix"
+"""Windows shows every file as open to all, and keeps it private by its folder's access list."""
 _SECONDS_A_DAY = 24 * 60 * 60
 _ENTRY_FILE = re.compile(r"\.?(?P<entry>[a-z]+-[0-9a-f]{24})\.")  # A partial file's name starts with a dot.
 
@@ -58,6 +61,16 @@ def file_identity(path: Path) -> tuple[Any, ...]:
     """Return a value that changes whenever the file's content may have changed."""
     status = path.stat()
     return str(path.resolve()), status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+
+
+def label_with(model: str, precision: object) -> str:
+    """Make an entry's label from a model's name and its precision, which may be a dtype."""
+    return f"{model}{_BEFORE_PRECISION}{str(precision).removeprefix('torch.')}"
+
+
+def model_in(label: str) -> str:
+    """Return a label without its precision."""
+    return label.rpartition(_BEFORE_PRECISION)[0] or label
 
 
 class Entry:
@@ -144,13 +157,22 @@ def tidy() -> None:
             with suppress(OSError):  # The disk is read-only, the file is another user's, or it is already gone.
                 if unused or (file.name.endswith(PARTIAL) and idle_days([file]) > ABANDONED_DAYS):
                     file.unlink()
-                elif file.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+                elif _HAS_MODES and file.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO):
                     file.chmod(OWNER_ONLY)
 
 
-def remove(names: Iterable[str]) -> None:
-    """Remove these entries. A process that has their files open goes on with them."""
+def remove(names: Iterable[str]) -> list[str]:
+    """Remove these entries, and return the names of those that the system refuses to remove.
+
+    Windows refuses while a process has the payload open. Elsewhere that process goes on with it.
+    """
     files_by_entry = entries()
+    refused = []
     for name in names:
-        for file in files_by_entry.get(name, ()):
-            file.unlink(missing_ok=True)
+        manifest_last = sorted(files_by_entry.get(name, ()), key=lambda file: file.suffix == ".json")
+        try:
+            for file in manifest_last:
+                file.unlink(missing_ok=True)
+        except PermissionError:
+            refused.append(name)
+    return refused

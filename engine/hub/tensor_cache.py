@@ -1,7 +1,7 @@
 """Tensors that are slow to make, kept in the disk cache and mapped from there, so that they take no memory at rest."""
 
+import logging
 import math
-import mmap
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,9 +11,11 @@ from torch import Tensor
 from ..backends.native.backend import NativeBackend
 from ..backends.native.build import working_kernels
 from ..backends.native.kernels import Kernels
-from ..disk_cache import MIN_CACHED_PARAMETERS, Entry
+from ..disk_cache import MIN_CACHED_PARAMETERS, Entry, label_with
 from ..model.backbone import Backbone
-from ..model.memory import ALIGNMENT, MappedFiles, trim_heap
+from ..model.memory import ALIGNMENT, MappedFiles, map_file, trim_heap
+
+logger = logging.getLogger("diffusion_lfm")
 
 NamedTensors = Iterator[tuple[str, Tensor]]
 
@@ -58,8 +60,13 @@ def map_converted(model: Any, label: str, identity: Any) -> None:
     if size < MIN_CACHED_PARAMETERS or not kernels:
         return
     layout = [(name, weight.dtype, weight.shape) for name, weight in copies.items()]
-    entry = Entry("converted", label, identity, layout)
-    mapped = cached_tensors(entry, kernels, size, lambda: ((name, weight.data) for name, weight in copies.items()))
+
+    def copied_tensors() -> NamedTensors:
+        logger.info("Moving the weights that loading has converted to the disk.")
+        yield from ((name, weight.data) for name, weight in copies.items())
+
+    entry = Entry("converted", label_with(label, model.dtype), identity, layout)
+    mapped = cached_tensors(entry, kernels, size, copied_tensors)
     for name, weight in copies.items():
         weight.data = mapped[name]
     trim_heap()
@@ -85,20 +92,21 @@ def _write(entry: Entry, kernels: Kernels, size: int, tensors: NamedTensors) -> 
 def _read(entry: Entry, kernels: Kernels) -> dict[str, Tensor]:
     """Map the entry's tensors. The result is empty unless all of them are whole."""
     index = [_StoredTensor(*row) for row in entry.read() or []]
+    try:
+        payload = map_file(entry.payload)
+    except (OSError, ValueError):  # The payload is missing or empty.
+        return {}
     tensors = {}
     offset = 0
-    try:
-        with entry.payload.open("rb") as file:
-            payload = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        mapped_files = MappedFiles()
-        for stored in index:
-            dtype = getattr(torch, stored.dtype)
-            tensor = torch.frombuffer(payload, dtype=dtype, count=math.prod(stored.shape), offset=offset)
-            if kernels.checksum(tensor) != stored.checksum:
-                return {}
-            mapped_files.release([tensor])
-            tensors[stored.name] = tensor.view(stored.shape)
-            offset += tensor.nbytes + _padding(tensor)
-    except (OSError, ValueError):  # The payload is missing, or cut short.
-        return {}
+    mapped_files = MappedFiles()
+    for stored in index:
+        dtype = getattr(torch, stored.dtype)
+        size = math.prod(stored.shape) * dtype.itemsize
+        content = payload[offset : offset + size]
+        if len(content) != size or kernels.checksum(content) != stored.checksum:
+            return {}
+        mapped_files.release([content])
+        # Each tensor has a storage of its own, or copying one would copy the whole file.
+        tensors[stored.name] = torch.from_numpy(content.numpy()).view(dtype).view(stored.shape)
+        offset += size + _padding(content)
     return tensors
