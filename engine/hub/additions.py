@@ -11,7 +11,7 @@ from .checkpoint import WEIGHTS_NAME, Weights, read_weights
 from .loading import Source
 from .repository_files import find_file
 from .settings import check_config
-from .shipped_adapters import ADAPTER_SETTINGS, ShippedAdapter, ShippedAdapters
+from .shipped_adapters import ADAPTER_SETTINGS, ShippedAdapter, ShippedAdapters, profile_of
 
 
 @dataclass
@@ -72,8 +72,17 @@ class Additions:
 
     @property
     def base_profile(self) -> dict[str, Any] | None:
-        """The shape and vocabulary of the backbone that the adapter in use was trained for, if its config has them."""
-        return self.config.base_profile if self.config.denoiser else None
+        """The shape and vocabulary of the backbone that the adapter in use was trained for, if they are known.
+
+        Its config may have them. So may a LoRA's base model, if the adapter was trained for that.
+        """
+        if not self.config.denoiser:
+            return None
+        if self.config.base_profile is None and self.backbone and self.weights:
+            base = self.backbone.base
+            if base is not self.backbone and base.has_fingerprint(self.weights.metadata["base_fingerprint"]):
+                return profile_of(base)
+        return self.config.base_profile
 
     def adopt(self, adapter: ShippedAdapter) -> None:
         """Use a shipped adapter in place of the repository's main one."""

@@ -10,6 +10,7 @@ from ..architectures.registry import find_architecture, fix_config
 from ..model.narrow import NarrowEmbedding, NarrowLinear
 from ..model.quantized import Blocks, QuantizedEmbedding, QuantizedExperts, QuantizedLinear
 from ..model.stacked import StackedMatrices
+from .lora import refuse_adapter
 
 EXPERT_PARTS = ("gate", "up", "down")
 
@@ -49,6 +50,7 @@ def install(model: Any, weights: dict[str, Tensor | Blocks]) -> Any:
             setattr(module, attribute, value)
     if model.config.tie_word_embeddings and type(model.lm_head) is nn.Linear:
         model.tie_weights()
+    model.load_adapter = refuse_adapter  # peft knows none of the modules above.
     return model.eval().requires_grad_(False)
 
 

@@ -13,6 +13,7 @@ from .backbone_check import REPORTING, check_by_trial_load, check_report, check_
 from .backbone_config import load_generation_config
 from .lfm2_diffusion import tie_head_unless_stored
 from .load_options import devices_of, take_dtype
+from .lora import Lora
 from .quantizer import Quantizer, quantized_copy
 from .repository_files import open_tensors, weight_files
 from .tensor_cache import map_converted
@@ -22,26 +23,32 @@ MAX_WIDENED_PARAMETERS = 500_000_000
 
 
 class StoredBackbone:
-    """A backbone's files. Making one downloads them, and refuses them unless they fit `config`."""
+    """A backbone's files, and perhaps a `lora` to merge into them. Making one downloads them."""
 
-    def __init__(self, repository: str, hub: dict[str, Any], trust_code: bool, config: Any) -> None:
+    def __init__(
+        self, repository: str, hub: dict[str, Any], trust_code: bool, config: Any, lora: Lora | None = None
+    ) -> None:
         self.repository = repository
         self.hub = hub
         self.trust_code = trust_code
         self.config = config
+        self.lora = lora
+        self.label = lora.name if lora else repository
         self.auto_class = AutoModelForImageTextToText if is_vision_model(config) else AutoModelForCausalLM
         self.generation_config = load_generation_config(repository, hub)
         self.files = weight_files(repository, hub)
-        self.identity = [file_identity(file) for file in self.files]
+        self.identity = [file_identity(file) for file in self.files + (lora.files if lora else [])]
+        self.tensors = self._map_tensors()
+        self.parameter_count = sum(tensor.numel() for tensor in self.tensors.values())
+        tie_head_unless_stored(config, self.tensors)
 
-        tensors = self._map_tensors()
-        self.parameter_count = sum(tensor.numel() for tensor in tensors.values())
-        tie_head_unless_stored(config, tensors)
-        check_stored_tensors(config, tensors)
+    def _check(self) -> None:
+        """Refuse the files unless they fit the config."""
+        check_stored_tensors(self.config, self.tensors)
         # Other people's code may not run on the meta device. For that, the report of the real load has to do.
-        runs_other_code = is_prequantized(config) or bool(getattr(config, "auto_map", None) and trust_code)
-        if not runs_other_code:
-            check_by_trial_load(self.auto_class, repository, hub, config, self.files[0].parent)
+        has_trusted_code = bool(getattr(self.config, "auto_map", None) and self.trust_code)
+        if not (is_prequantized(self.config) or has_trusted_code):
+            check_by_trial_load(self.auto_class, self.repository, self.hub, self.config, self.files[0].parent)
 
     def _map_tensors(self) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
@@ -56,12 +63,17 @@ class StoredBackbone:
         as_stored = dtype in ("auto", self.config.dtype, str(self.config.dtype).removeprefix("torch."))
         if dtype == "auto" and self._should_widen(options):
             dtype = torch.float32
-        options |= self.hub | REPORTING | {"use_safetensors": True, "trust_remote_code": self.trust_code}
+        model = self._load_in(dtype, options)
+        if as_stored and devices_of(options.get("device_map")) == {"cpu"}:
+            map_converted(model, self.label, self.identity)
+        return model
+
+    def _load_in(self, dtype: Any, options: dict[str, Any]) -> Any:
+        self._check()
+        options = options | self.hub | REPORTING | {"use_safetensors": True, "trust_remote_code": self.trust_code}
         model, report = self.auto_class.from_pretrained(self.repository, config=self.config, dtype=dtype, **options)
         check_report(model, report)
-        if as_stored and devices_of(options.get("device_map")) == {"cpu"}:
-            map_converted(model, self.repository, self.identity)
-        return model
+        return self.lora.merge(model) if self.lora else model
 
     def _should_widen(self, options: dict[str, Any]) -> bool:
         if self.config.dtype != torch.bfloat16 or options.get("quantization_config") or is_prequantized(self.config):
@@ -74,8 +86,15 @@ class StoredBackbone:
         identity = (self.identity, self.config.to_json_string())
         if is_vision_model(self.config):
             # transformers has to find the vision encoder's tensors. In their stored dtype it only maps them.
-            return quantized_copy(self.load(dtype=self.config.dtype), precision, self.repository, identity)
-        model = Quantizer(self.config, self._map_tensors(), self.repository, identity).model(precision)
+            return quantized_copy(self._load_in(self.config.dtype, {}), precision, self.label, identity)
+        config = self.lora.merged_config(self.config) if self.lora else self.config
+        model = Quantizer(config, self._tensors_to_round, self.label, identity).model(precision)
         model.name_or_path = self.repository
         model.generation_config = self.generation_config or model.generation_config
         return model
+
+    def _tensors_to_round(self) -> dict[str, Tensor]:
+        if self.lora:
+            return self._load_in(self.config.dtype or "auto", {}).state_dict()
+        self._check()
+        return self.tensors

@@ -19,25 +19,26 @@ _VALUES_AT_ONCE = 1 << 20
 _BYTES_AT_ONCE = 1 << 20
 
 
-def fingerprint(files: list[Path], tied: bool) -> str:
+def fingerprint(files: list[Path], tied: bool, label: str = "") -> str:
     """Hash every value in these safetensors files, except for a second copy of a `tied` head.
 
-    The result is the same however the weights are sharded, and also when they are widened to fp32.
+    The result is the same however the weights are sharded, and also when they are widened to fp32. `label` names
+    them in the disk cache.
     """
-    return _hash_once(files, lambda: _hash_values(files, tied), tied)
+    return _hash_once(files, lambda: _hash_values(files, tied), tied, label)
 
 
-def fingerprint_of_bytes(files: list[Path]) -> str:
+def fingerprint_of_bytes(files: list[Path], label: str) -> str:
     """Hash the whole content of these files."""
-    return _hash_once(files, lambda: _hash_bytes(files), "bytes")
+    return _hash_once(files, lambda: _hash_bytes(files), "bytes", label)
 
 
-def _hash_once(files: list[Path], compute: Callable[[], str], variant: object) -> str:
+def _hash_once(files: list[Path], compute: Callable[[], str], variant: object, label: str) -> str:
     """Large files' hash is kept on disk for as long as they are unchanged."""
     stored_bytes = sum(file.stat().st_size for file in files)
     if stored_bytes < MIN_CACHED_PARAMETERS * torch.bfloat16.itemsize:
         return compute()
-    entry = Entry("fingerprint", str(files[0].parent), [file_identity(file) for file in files], variant)
+    entry = Entry("fingerprint", label, [file_identity(file) for file in files], variant)
     digest = entry.read()
     if digest is None:
         logger.info("Reading the weights, to see whether an adapter was trained for them.")

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from .lora import refuse_adapter
+
 SHARED_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
 """These apply to the backbone's repository as well as to ours. `revision` and `subfolder` are for ours alone."""
 _AUTO_CLASS_OPTIONS = (
@@ -23,6 +25,8 @@ _HARMLESS_VALUES = (None, False, "auto", "float32", torch.float32)
 
 def take_hub_options(kwargs: dict[str, Any]) -> dict[str, Any]:
     """Remove the options that locate our own repository from `kwargs`, and return them."""
+    if (kwargs.get("adapter_kwargs") or {}).get("_adapter_model_path"):  # An Auto class was given a LoRA of ours.
+        refuse_adapter()
     for name in _AUTO_CLASS_OPTIONS:
         kwargs.pop(name, None)
     options = {name: kwargs.pop(name, None) for name in (*SHARED_HUB_OPTIONS, "revision", "subfolder")}

@@ -1,17 +1,19 @@
-"""Where a backbone is: in a folder, on the Hub, or in a GGUF file. A `Source` hands out its parts."""
+"""Where a backbone is: in a folder, on the Hub, in a GGUF file or behind a LoRA. A `Source` hands out its parts."""
 
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..architectures.registry import fix_config
+from ..disk_cache import digest, label_with
 from ..extras import require
 from ..model.architecture import check_attention
 from ..model.vision import NO_VISION_ENCODER, is_vision_model
-from .backbone_config import load_config
+from .backbone_config import load_config, load_generation_config
 from .backbone_weights import StoredBackbone
 from .checkpoint import WEIGHTS_NAME
 from .fingerprint import fingerprint, fingerprint_of_bytes
@@ -22,11 +24,15 @@ from .gguf_names import is_gguf, parse_tag
 from .gguf_tokenizer import read_tokenizer
 from .gguf_weights import read_model
 from .load_options import SHARED_HUB_OPTIONS, allows_cpu_only, refuse_unused, take_dtype
+from .lora import LORA_CONFIG, Lora
 from .quantizer import check_quantizable
+from .recognition import is_repository
 from .repository_files import UnusableFileError, find_file, looks_like_path, weight_files
 from .tokenizer import load_processor, load_tokenizer
 
 _GGUF_STAMP = "gguf:"
+_LORA_STAMP = "lora:"
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,7 @@ class Source:
         options = {key: value for key, value in hub.items() if key in SHARED_HUB_OPTIONS}
         path = Path(name).expanduser()
         if path.is_dir():
-            return cls(str(path.resolve()), options, trust_code)
+            return _model_or_lora(str(path.resolve()), options, trust_code)
         if is_gguf(name) and path.is_file():
             # Only the folder is resolved, because the file may be a link to a blob of another name.
             return GGUFSource(str(path.parent.resolve() / path.name), options)
@@ -73,8 +79,18 @@ class Source:
         if tagged := parse_tag(name):
             with GGUFSource(str(name), options)._explained():
                 return cls.at(resolve_tag(tagged, options), revision, hub)
-        kind = GGUFSource if is_gguf(name) else cls
-        return kind(str(name), options, trust_code)
+        if is_gguf(name):
+            return GGUFSource(str(name), options)
+        return _model_or_lora(str(name), options, trust_code)
+
+    @property
+    def base(self) -> "Source":
+        """The model that a LoRA was trained on. Any other source is its own base."""
+        return self
+
+    def cache_label(self, precision: object) -> str:
+        """Name the backbone for the disk cache. `precision` is the value of `quantize=`, or else the dtype."""
+        return label_with(self.name, precision)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -131,7 +147,7 @@ class Source:
     def fingerprint(self) -> str:
         tied = getattr(self.whole_config(), "tie_word_embeddings", False)
         with self._explained():
-            return fingerprint(weight_files(self.name, self.hub), tied)
+            return fingerprint(weight_files(self.name, self.hub), tied, self.name)
 
     def has_fingerprint(self, stamp: object) -> bool:
         return self.fingerprint() == stamp
@@ -157,6 +173,9 @@ class Source:
 
     def model(self, **kwargs: Any) -> Any:
         """Load the backbone. `quantize` is our own option, and the others are those of transformers."""
+        return self._load(kwargs)
+
+    def _load(self, kwargs: dict[str, Any], lora: Lora | None = None) -> Any:
         check_attention(kwargs.get("attn_implementation"))
         if kwargs.pop("use_safetensors", None) is False:
             raise ValueError("use_safetensors=False is refused, because pickles can run code. Leave it out.")
@@ -167,10 +186,8 @@ class Source:
             check_quantizable(precision, config, allows_cpu_only(kwargs.pop("device_map", None)))
             refuse_unused(kwargs, "quantize, which decides how the weights are held")
         with self._explained():
-            stored = StoredBackbone(self.name, self.hub, self.trust_code, config)
-            if precision is None:
-                return stored.load(dtype=dtype, **kwargs)
-        return stored.load_quantized(precision)
+            stored = StoredBackbone(self.name, self.hub, self.trust_code, config, lora)
+            return stored.load(dtype=dtype, **kwargs) if precision is None else stored.load_quantized(precision)
 
     def _take_config(self, kwargs: dict[str, Any]) -> Any:
         """As in transformers, an option with the name of a setting overrides it. Those are removed from `kwargs`."""
@@ -208,12 +225,20 @@ class GGUFSource(Source):
         with self._reading() as header:
             return read_config(header)
 
+    def cache_label(self, precision: object) -> str:
+        """A file's precision is the type that most of its bytes have."""
+        sizes: Counter[str] = Counter()
+        with self._reading() as header:
+            for tensor in header.tensors.values():
+                sizes[tensor.type.name] += tensor.size
+        return label_with(self.name, max(sizes, key=sizes.__getitem__))
+
     def diffusion_file(self) -> None:
         return None
 
     def fingerprint(self) -> str:
         with self._reading() as header:
-            return _GGUF_STAMP + fingerprint_of_bytes(header.files)
+            return _GGUF_STAMP + fingerprint_of_bytes(header.files, self.name)
 
     def has_fingerprint(self, stamp: object) -> bool:
         """The file is only read if the stamp was taken from a GGUF file."""
@@ -243,3 +268,71 @@ class GGUFSource(Source):
         model.name_or_path = self.name
         model.config.name_or_path = self.name
         return model
+
+
+@dataclass(frozen=True)
+class LoraSource(Source):
+    """A LoRA's base model, with the LoRA merged in. `name` is the LoRA's folder or Hub id."""
+
+    @cached_property
+    def _lora(self) -> Lora:
+        require("peft", "lora")  # so that its absence shows before the base model is downloaded
+        with self._explained():
+            return Lora(self.name, self.hub)
+
+    @cached_property
+    def base(self) -> Source:
+        lora = self._lora
+        base = Source.at(lora.base_name, lora.base_revision, self.hub, self.trust_code)
+        with self._blaming_base():
+            if type(base) is not Source or is_repository(base.name, **base.hub):
+                raise OSError("That is a GGUF file, a LoRA or a Diffusion LFM repository, and not a plain backbone.")
+            base.whole_config()
+        return base
+
+    @contextmanager
+    def _blaming_base(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(
+                f"The LoRA {self.name} names {self._lora.base_name} as its base model. {error}\nSet "
+                f"base_model_name_or_path in its {LORA_CONFIG} to the safetensors of the model that it was trained on."
+            ) from error
+
+    def whole_config(self) -> Any:
+        return self._lora.merged_config(self.base.whole_config())
+
+    def diffusion_file(self) -> Path | None:
+        return self.base.diffusion_file()
+
+    def fingerprint(self) -> str:
+        return _LORA_STAMP + digest(self.base.fingerprint(), fingerprint_of_bytes(self._lora.files, self.name))
+
+    def has_fingerprint(self, stamp: object) -> bool:
+        return str(stamp).startswith(_LORA_STAMP) and self.fingerprint() == stamp
+
+    def commit(self) -> str | None:
+        return None if Path(self.name).is_dir() else self._lora.files[0].parent.name
+
+    def tokenizer(self, **kwargs: Any) -> Any:
+        """A LoRA that brings a tokenizer may have added tokens, or another chat template."""
+        with self._explained():
+            has_tokenizer = any(find_file(self.name, name, self.hub) for name in _VOCABULARY_FILES)
+        return super().tokenizer(**kwargs) if has_tokenizer else self.base.tokenizer(**kwargs)
+
+    def processor(self, **kwargs: Any) -> Any:
+        return self.base.processor(**kwargs | {"tokenizer": kwargs.get("tokenizer") or self.tokenizer()})
+
+    def model(self, **kwargs: Any) -> Any:
+        model = self.base._load(kwargs, self._lora)
+        with self._explained():
+            model.generation_config = load_generation_config(self.name, self.hub) or model.generation_config
+        return model
+
+
+def _model_or_lora(name: str, hub: dict[str, Any], trust_code: bool) -> Source:
+    with suppress(OSError):  # If it can't be reached, the first question about it says so, and gives advice.
+        if find_file(name, LORA_CONFIG, hub):
+            return LoraSource(name, hub, trust_code)
+    return Source(name, hub, trust_code)

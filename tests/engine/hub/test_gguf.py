@@ -66,7 +66,7 @@ def test_blocks_have_exactly_the_weights_that_transformers_reads(tmp_path, archi
     for name, weight in expected.named_parameters():
         if weight.ndim == 2:
             blocks = model.get_submodule(name.removesuffix(".weight")).blocks
-            assert blocks.kind == ("q4_0" if kind == "Q4_0" else "q8_0") and torch.equal(blocks.dense(), weight), name
+            assert blocks.kind == kind.lower() and torch.equal(blocks.dense(), weight), name
     assert error(model(IDS).logits, expected(IDS).logits) < 0.05
 
 
@@ -82,7 +82,7 @@ def test_matrices_are_views_of_the_file(tmp_path, kind):
     assert len(matrices) == 25 and not any(one.any() for one in matrices)  # the head shares the embedding's
 
 
-@pytest.mark.parametrize("kind", ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q4_1", "Q5_1", "IQ4_NL", "IQ4_XS", "TQ2_0"])
+@pytest.mark.parametrize("kind", ["Q2_K", "Q3_K", "Q4_1", "Q5_1", "IQ4_NL", "IQ4_XS", "TQ2_0"])
 def test_other_types_are_held_in_8_bits(tmp_path, kind, monkeypatch):
     monkeypatch.setattr(gguf_tensors, "_WEIGHTS_PER_STEP", 768)
     count, size = gguf.GGML_QUANT_SIZES[Type[kind]]

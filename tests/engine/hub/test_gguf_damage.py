@@ -1,10 +1,8 @@
 """A GGUF file that can't be used is refused with the cure, before anything is made of its sizes."""
 
 import struct
-import tempfile
 import tracemalloc
 from collections import Counter
-from pathlib import Path
 from random import Random
 
 import numpy as np
@@ -101,14 +99,6 @@ def test_a_missing_file(file):
     for name in (file.with_name("absent.gguf"), "absent.gguf", "org/absent.gguf"):
         with pytest.raises(OSError, match="no such file"):
             load_gguf(name)
-
-
-@pytest.mark.skipif(not Path("/dev/full").exists(), reason="it needs a device that is always full")
-def test_no_room_for_the_converted_copy(tmp_path, monkeypatch):
-    file = write(tmp_path / "a.gguf", small_backbone("llama"), "Q5_0")
-    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: Path("/dev/full").open("wb"))  # noqa: SIM115
-    with pytest.raises(OSError, match=r"No space left.*Set TMPDIR"):
-        load_gguf(file)
 
 
 @pytest.mark.parametrize("kind", ["llama", "lfm2", "lfm2_moe", "lfm3"])

@@ -58,7 +58,7 @@ def test_wrong_splits_are_refused(file, tmp_path):
         with pytest.raises(OSError, match=rf"can't be used\. .*{message}"):
             Source.at(name, None, {}).config()
 
-    first, second, third = split(file, tmp_path, tensors_each=13)
+    first, second, third = split(file, tmp_path, tensors_each=15)
     refused(second, f"Give the first part, {first.name}")
     refused(shutil.copy(first, tmp_path / "renamed.gguf"), "a name that ends in -00001-of-00003.gguf")
     content = third.read_bytes()
@@ -67,7 +67,7 @@ def test_wrong_splits_are_refused(file, tmp_path):
     shutil.copy(second, third)
     refused(first, f"{third.name} is not part 3")
     third.write_bytes(content[:8] + struct.pack("<Q", 0) + content[16:])
-    refused(first, r"its parts have 26 tensors, and should have \d+")
+    refused(first, r"its parts have 30 tensors, and should have \d+")
     third.unlink()
     refused(first, f"{third.name} is missing. Put all")
 

@@ -1,7 +1,9 @@
 """`quantize=`, against the fp32 backbone, and against transformers running the same blocks."""
 
 import copy
+import logging
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from diffusion_lfm.engine.hub import backbone_weights, quantizer, tensor_cache
 from diffusion_lfm.engine.model import backbone as backbone_module
 from diffusion_lfm.engine.model.memory import MappedFiles
 from diffusion_lfm.engine.model.quantized import Blocks
+from diffusion_lfm.tools.cli import cache
 from diffusion_lfm.tools.cli.main import main
 from helpers import (
     ARCHITECTURES,
@@ -59,7 +62,7 @@ def kept(monkeypatch, tmp_path):
     for module in (quantizer, tensor_cache, backbone_module):
         monkeypatch.setattr(module, "MIN_CACHED_PARAMETERS", 0)
     monkeypatch.setattr("diffusion_lfm.engine.hub.calibration.TOKENS", 8)
-    monkeypatch.setattr("diffusion_lfm.engine.drafters.timing.SECONDS", 0)
+    monkeypatch.setattr("diffusion_lfm.engine.drafters.timing.MIN_SECONDS", 0)
     return tmp_path / "cache"
 
 
@@ -162,7 +165,7 @@ def test_a_published_drafter_and_a_merged_checkpoint(adapter_folder):
 @pytest.mark.parametrize("damage", [None, "flipped", "cut", "deleted"])
 def test_the_result_is_kept_and_checked(adapter_folder, kept, monkeypatch, damage):
     first, rounded = load(adapter_folder("lfm2_moe"), quantize="int4"), []
-    (file,) = kept.glob("quantised-*.bin")  # the model that calibrated is gone
+    (file,) = kept.glob("quantised-*.bin")
     content = bytearray(file.read_bytes())
     content[1000] ^= damage == "flipped"
     file.unlink()
@@ -170,6 +173,74 @@ def test_the_result_is_kept_and_checked(adapter_folder, kept, monkeypatch, damag
         file.write_bytes(content[: len(content) // 2 if damage == "cut" else None])
     monkeypatch.setattr(quantizer, "round_matrix", lambda *args: rounded.append(1) or round_matrix(*args))
     assert same_blocks(load(adapter_folder("lfm2_moe"), quantize="int4"), first) and bool(rounded) == bool(damage)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_the_engine_reads_the_one_copy_that_is_kept(tmp_path, kept, kind, precision):
+    base = save_backbone(tiny_backbone(kind), tmp_path / "base")
+    for _ in ("cold", "warm"):
+        model = load(ROOT, base_model=base, quantize=precision, drafter="context")
+        assert run(model).stats["path"] == "compiled"
+    (file,) = kept.glob("quantised-*.bin")
+    routers = sum(packed.stat().st_size for packed in kept.glob("packed-*.bin"))
+    assert routers < file.stat().st_size / 5 if kind == "lfm2_moe" else routers == 0
+    assert file.stat().st_size < 1.1 * model.get_memory_footprint()
+
+
+def test_another_layout_is_rounded_again_but_not_calibrated(adapter_folder, kept, monkeypatch):
+    first = load(adapter_folder("lfm2"), quantize="int4")
+    monkeypatch.setattr(quantizer, "layout_digest", lambda kernels, kind: "another CPU's")
+    monkeypatch.setattr(quantizer, "mean_squares", None)
+    assert same_blocks(load(adapter_folder("lfm2"), quantize="int4"), first)
+    assert len(list(kept.glob("quantised-*.bin"))) == 2
+
+
+def test_unpacked_rows_are_the_rounded_ones(adapter_folder):
+    original = load(adapter_folder("lfm2_moe")).backbone.model.layers
+    rounded = load(adapter_folder("lfm2_moe"), quantize="int8").backbone.model.layers
+    value = original[1].self_attn.v_proj.weight
+    expected = Blocks("q8_0", round_matrix(kernels(), value, "q8_0"), value.shape[1])
+    packed = rounded[1].self_attn.v_proj.blocks
+    rows = torch.tensor([15, 0, 3, 3, -1])
+    assert torch.equal(packed.data, expected.data) and torch.equal(packed.dense(rows), expected.dense(rows))
+    with pytest.raises(IndexError):
+        packed.dense(torch.tensor([16]))
+    ups = original[1].feed_forward.experts.gate_up_proj.chunk(2, dim=1)[1]
+    expected_ups = torch.stack([round_matrix(kernels(), matrix, "q8_0") for matrix in ups])
+    assert torch.equal(rounded[1].feed_forward.experts.up.data, expected_ups)
+
+
+def test_only_a_first_start_names_its_slow_steps(adapter_folder, kept, caplog):
+    folder = adapter_folder("llama")
+    caplog.set_level(logging.INFO, "diffusion_lfm")
+    load(folder, quantize="int4")
+    assert [message.split()[0] for message in caplog.messages] == ["Calibrating,", "Quantising"]
+    caplog.clear()
+    load(folder, quantize="int4")
+    assert not caplog.messages
+
+
+def test_the_cache_names_precisions_and_clears_one_model(tmp_path, kept, capsys, monkeypatch):
+    def labels():
+        return {disk_cache.label_of(name) for name in disk_cache.entries()}
+
+    base = save_backbone(tiny_backbone("llama"), tmp_path / "base")
+    for precision in (None, *PRECISIONS):
+        run(load(ROOT, base_model=base, quantize=precision, drafter="context"))
+    disk_cache.Entry("packed", f"{base}-large, int4", "key").write([])
+    assert labels() == {f"{base}, float32", f"{base}, int8", f"{base}, int4", f"{base}-large, int4"}
+    assert cache.run(clear=False, model="INT8") == 0
+    assert f"{base}, int8" in (listing := capsys.readouterr().out) and "int4" not in listing
+    assert cache.run(clear=True, model="absent") == cache.run(clear=True, model="") == 1
+    monkeypatch.chdir(base.parent)
+    assert cache.run(clear=True, model="base") == 0 and labels() == {f"{base}-large, int4"}
+
+    def refuse(path, missing_ok):  # as Windows does for a mapped file
+        raise PermissionError(path)
+
+    monkeypatch.setattr(Path, "unlink", refuse)
+    assert cache.run(clear=True) == 1 and "in use" in capsys.readouterr().err and labels()
 
 
 def test_without_a_disk_it_is_only_slower(adapter_folder, kept):

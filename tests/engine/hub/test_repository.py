@@ -41,6 +41,8 @@ def test_a_recast_and_resharded_copy_is_recognised(adapter_folder, tmp_path):
 @pytest.mark.parametrize("owner", ["lfm2", "merged"])
 def test_one_changed_weight_makes_a_foreign_backbone(shared_model, tmp_path, owner):
     shared_model(owner).save_pretrained(tmp_path / "repo")
+    file = tmp_path / "repo/config.json"  # Without a profile, the adapter is not lent to the backbone's relatives.
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"base_profile": None}))
     backbone = load(tmp_path / "repo").backbone
     backbone.model.layers[1].feed_forward.w1.weight.data[7, 5] += 1e-3
     with pytest.warns(UserWarning, match="diffusion-lfm train") as caught:
