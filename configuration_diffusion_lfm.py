@@ -1,5 +1,6 @@
 """A repository's config: which backbone it is for, the shape of its denoiser, and its defaults for decoding."""
 
+import copy
 import os
 from contextlib import nullcontext
 from pathlib import Path
@@ -9,10 +10,26 @@ from transformers import PreTrainedConfig
 
 from .auto import read_code
 from .engine.hub.formats import FORMAT_VERSION
+from .engine.hub.load_options import SHARED_HUB_OPTIONS, take_hub_options
+from .engine.hub.loading import Source
 from .engine.hub.repository import saving_code
 
 MERGED_DEFAULTS = {"block_size": 256, "steps": 3, "prefix_window": 256}
 """These are the defaults of the published sampler for merged checkpoints."""
+_BACKBONE_SETTINGS = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+    "max_position_embeddings",
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+)
+"""Tools read these from any model's config, so ours answers with the backbone's."""
+_LOCATING_OPTIONS = (*SHARED_HUB_OPTIONS, "revision", "subfolder", "base_model", "base_revision", "trust_base_code")
 
 
 class DiffusionLFMConfig(PreTrainedConfig):
@@ -24,6 +41,8 @@ class DiffusionLFMConfig(PreTrainedConfig):
     """
 
     model_type = "diffusion_lfm"
+    # transformers saves all that is in `__dict__`, and slots are not in there.
+    __slots__ = ("_backbone_config", "_origin")
 
     def __init__(
         self,
@@ -40,6 +59,8 @@ class DiffusionLFMConfig(PreTrainedConfig):
         base_profile: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
+        self._backbone_config: Any = None
+        self._origin: tuple[str, dict[str, Any]] | None = None  # the arguments of `from_pretrained`
         self.base_model_name_or_path = base_model_name_or_path
         self.base_model_revision = base_model_revision
         self.base_profile = base_profile
@@ -53,8 +74,37 @@ class DiffusionLFMConfig(PreTrainedConfig):
         self.format_version = format_version
         super().__init__(**kwargs)
 
+    @classmethod
+    def from_pretrained(cls, repository: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        result = super().from_pretrained(repository, *args, **kwargs)
+        config = result[0] if isinstance(result, tuple) else result
+        config._origin = str(repository), {name: kwargs[name] for name in _LOCATING_OPTIONS if name in kwargs}
+        return result
+
+    def set_backbone_config(self, backbone_config: Any) -> None:
+        self._backbone_config = backbone_config
+        self._origin = None
+
+    def get_text_config(self, decoder: Any = None, encoder: Any = None) -> Any:
+        """Return the config of the backbone's language model. Without a model, it is fetched when first asked for."""
+        if self._origin:
+            repository, options = self._origin
+            options = dict(options)
+            hub = take_hub_options(options)
+            self.set_backbone_config(Source.take(options, self, repository, hub).whole_config())
+        if self._backbone_config is None:
+            return self
+        return self._backbone_config.get_text_config(decoder=decoder, encoder=encoder)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _BACKBONE_SETTINGS and self.get_text_config() is not self:
+            return getattr(self.get_text_config(), name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
     def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> None:
         """Also save the code that the config leads to, of which transformers would copy only the root files."""
         leads_to_code = getattr(self, "auto_map", {}).get("AutoConfig", "").startswith("auto.")
+        detached = copy.copy(self)
+        detached.set_backbone_config(None)  # Saving validates the text config, and must not need the network.
         with saving_code(Path(save_directory), read_code(), self.model_type) if leads_to_code else nullcontext():
-            super().save_pretrained(save_directory, push_to_hub, **kwargs)
+            PreTrainedConfig.save_pretrained(detached, save_directory, push_to_hub, **kwargs)

@@ -32,6 +32,7 @@ from .engine.hub.drafters.base import LoadedDrafter
 from .engine.hub.drafters.registry import default_drafter, named_drafter
 from .engine.hub.load_options import take_hub_options
 from .engine.hub.loading import Source
+from .engine.hub.lora import refuse_adapter, refuse_if_peft_is_loading
 from .engine.hub.quantizer import check_quantizable, quantized_copy
 from .engine.hub.repository import push_repository, save_repository
 from .engine.images import read_image
@@ -55,6 +56,8 @@ class DiffusionLFMForCausalLM(DiffusionGenerationMixin, PreTrainedModel, Generat
 
     config_class = DiffusionLFMConfig
     _supports_sdpa = True
+    supports_gradient_checkpointing = True  # transformers switches it on in the backbone's layers.
+    load_adapter = refuse_adapter  # type: ignore[assignment]
     read_image = staticmethod(read_image)
 
     def __init__(
@@ -66,6 +69,7 @@ class DiffusionLFMForCausalLM(DiffusionGenerationMixin, PreTrainedModel, Generat
         source: Source | None = None,
         drafter: LoadedDrafter | None = None,
     ) -> None:
+        config.set_backbone_config(backbone.config)
         super().__init__(config)
         # Making a Backbone also checks the model, and corrects its rotary embedding if need be.
         device = Backbone(backbone).device
@@ -74,16 +78,18 @@ class DiffusionLFMForCausalLM(DiffusionGenerationMixin, PreTrainedModel, Generat
         self.denoiser = trained.to(device).requires_grad_(False) if isinstance(trained, Denoiser) else None
         self.mask_embedding = nn.Parameter(trained.to(device), False) if isinstance(trained, Tensor) else None
         drafter = drafter or default_drafter(Additions(config, trained))
-        self.drafter = drafter.to(device, backbone.dtype).requires_grad_(False)
+        self.drafter = drafter.to(device).requires_grad_(False)
         self.metadata = weights.metadata if weights else {}
         self._foreign_tensors = weights.tensors if weights and trained is None else {}  # kept only for saving
 
         self.reads_images = is_vision_model(backbone.config)
         self.limits = self.parts().limits(config)
-        self.runtime = Runtime(label=source.name if source else None)
+        self.runtime = Runtime(label=source.cache_label(config.quantize or backbone.dtype) if source else None)
         self.generation_config = GenerationConfig(
             do_sample=self.limits.has_own_sampler, max_new_tokens=DEFAULT_NEW_TOKENS, **settings.special_ids(backbone)
         )
+        if self.limits.has_own_sampler:  # Its schedule ignores this value, which keeps pipelines from adding their own.
+            self.generation_config.temperature = 1.0
         self._tokenizer = None
         self._processor = None
         self.training = False
@@ -144,8 +150,8 @@ class DiffusionLFMForCausalLM(DiffusionGenerationMixin, PreTrainedModel, Generat
             self.push_to_hub(kwargs.pop("repo_id", Path(save_directory).name), **kwargs)
 
     def _without_fixed_settings(self, generation: dict[str, Any]) -> dict[str, Any]:
-        """A backbone with its own sampler always samples. A repository neither changes that nor records it."""
-        fixed = ("do_sample",) if self.limits.has_own_sampler else ()
+        """A backbone with its own sampler always samples that way. A repository neither changes nor records it."""
+        fixed = ("do_sample", "temperature") if self.limits.has_own_sampler else ()
         return {name: value for name, value in generation.items() if name not in fixed}
 
     def push_to_hub(self, repo_id: str, **kwargs: Any) -> Any:  # type: ignore[override]
@@ -216,6 +222,15 @@ class DiffusionLFMForCausalLM(DiffusionGenerationMixin, PreTrainedModel, Generat
     @property
     def dtype(self) -> torch.dtype:
         return self.backbone.dtype
+
+    @property
+    def lm_head(self) -> nn.Module:
+        return self.backbone.get_output_embeddings()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "peft_config":  # peft asks for this before it changes anything.
+            refuse_if_peft_is_loading()
+        return super().__getattr__(name)
 
     def get_memory_footprint(self, return_buffers: bool = True) -> int:
         """Count the bytes of the backbone's weights, as decoding holds them."""
