@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from ..disk_cache import file_identity
+from ..disk_cache import MIN_CACHED_PARAMETERS, Entry, code_digest, file_identity
 from ..model.precision import cpu_has_bf16
 from ..model.vision import is_vision_model
 from .backbone_check import REPORTING, check_by_trial_load, check_report, check_stored_tensors, is_prequantized
@@ -23,7 +24,7 @@ MAX_WIDENED_PARAMETERS = 500_000_000
 
 
 class StoredBackbone:
-    """A backbone's files, and perhaps a `lora` to merge into them. Making one downloads them."""
+    """A backbone's files, and perhaps a `lora` to merge into them. Making one downloads and checks them."""
 
     def __init__(
         self, repository: str, hub: dict[str, Any], trust_code: bool, config: Any, lora: Lora | None = None
@@ -41,6 +42,17 @@ class StoredBackbone:
         self.tensors = self._map_tensors()
         self.parameter_count = sum(tensor.numel() for tensor in self.tensors.values())
         tie_head_unless_stored(config, self.tensors)
+        self._check_once()
+
+    def _check_once(self) -> None:
+        """Checking takes a good part of a start, so a large backbone that has passed is remembered on disk."""
+        key = self.identity, self.config.to_json_string(), self.trust_code, transformers.__version__, code_digest()
+        entry = Entry("checked", self.label, key) if self.parameter_count >= MIN_CACHED_PARAMETERS else None
+        if entry and entry.read():
+            return
+        self._check()
+        if entry:
+            entry.write(True)
 
     def _check(self) -> None:
         """Refuse the files unless they fit the config."""
@@ -69,7 +81,6 @@ class StoredBackbone:
         return model
 
     def _load_in(self, dtype: Any, options: dict[str, Any]) -> Any:
-        self._check()
         options = options | self.hub | REPORTING | {"use_safetensors": True, "trust_remote_code": self.trust_code}
         model, report = self.auto_class.from_pretrained(self.repository, config=self.config, dtype=dtype, **options)
         check_report(model, report)
@@ -96,5 +107,4 @@ class StoredBackbone:
     def _tensors_to_round(self) -> dict[str, Tensor]:
         if self.lora:
             return self._load_in(self.config.dtype or "auto", {}).state_dict()
-        self._check()
         return self.tensors

@@ -187,7 +187,9 @@ class Source:
             refuse_unused(kwargs, "quantize, which decides how the weights are held")
         with self._explained():
             stored = StoredBackbone(self.name, self.hub, self.trust_code, config, lora)
-            return stored.load(dtype=dtype, **kwargs) if precision is None else stored.load_quantized(precision)
+            if precision is None:
+                return stored.load(dtype=dtype, **kwargs)
+        return stored.load_quantized(precision)
 
     def _take_config(self, kwargs: dict[str, Any]) -> Any:
         """As in transformers, an option with the name of a setting overrides it. Those are removed from `kwargs`."""

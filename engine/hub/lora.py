@@ -83,8 +83,8 @@ class Lora:
         except (ValueError, TypeError, KeyError, RuntimeError) as error:
             cause = " ".join(str(error).split())[:400]
             raise UnusableFileError(
-                f"The LoRA {self.name} can't be merged into it ({cause}). Check that the base_model_name_or_path in "
-                f"its {LORA_CONFIG} is the model that it was trained on, and that its files are whole."
+                f"The LoRA {self.name} can't be merged into its base model ({cause}). Check that its files are whole, "
+                f"and that base_model_name_or_path in its {LORA_CONFIG} is the model that it was trained on."
             ) from error
         return merged.eval().requires_grad_(trainable)
 

@@ -185,6 +185,21 @@ def test_a_wrong_path_does_not_blame_the_network(sound):
     assert "Give the folder" in refusal(Source.at(sound / "lfm2/model.safetensors", None, {}).tokenizer)
 
 
+def test_a_check_is_remembered_only_for_the_same_files_and_config(copy_of, tmp_path, monkeypatch):
+    trials = []
+    check = backbone_weights.check_by_trial_load
+    monkeypatch.setenv("DIFFUSION_LFM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(backbone_weights, "MIN_CACHED_PARAMETERS", 0)
+    monkeypatch.setattr(backbone_weights, "check_by_trial_load", lambda *args: trials.append(1) or check(*args))
+    source = copy_of("lfm2")
+    source.model()
+    source.model()
+    assert len(trials) == 1
+    for _ in range(2):
+        assert "conv.bias" in refusal(source.model, conv_bias=False)
+    assert len(trials) == 3
+
+
 def test_an_engine_that_can_not_be_loaded_does_not_blame_the_backbone(copy_of, monkeypatch):
     def fail():
         raise OSError("failed to map segment from shared object")
