@@ -12,6 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from ...configuration_diffusion_lfm import DiffusionLFMConfig
 from ...engine.files import replacing
 from ...engine.hub.drafters.dspark import BlockWeights
+from ...engine.hub.lfm2_diffusion import Lfm2DiffusionConfig
+from ...engine.model.architecture import uniform_diffusion
 from ...modeling_diffusion_lfm import DiffusionLFMForCausalLM
 from .shapes import Shape
 
@@ -40,13 +42,20 @@ def held_model(model: Any, quantize: str | None) -> Any:
     return model.quantize(quantize) if quantize else model
 
 
+def backbone_config(shape: Shape) -> Any:
+    settings = shape.backbone | {"eos_token_id": None}
+    if settings["model_type"] == Lfm2DiffusionConfig.model_type:
+        return Lfm2DiffusionConfig(**settings)
+    return AutoConfig.for_model(**settings)
+
+
 def random_model(shape: Shape, dtype: torch.dtype, device: torch.device, folder: Path) -> Any:
-    """Return a merged checkpoint with no EOS, whose weights are exact in bf16, as real ones are.
+    """Return a merged or block-diffusion checkpoint with no EOS, whose weights are exact in bf16, as real ones are.
 
     On a CPU they are mapped from files in `folder`, so that they need not stay in memory beside a packed copy.
     """
     torch.manual_seed(0)
-    config = AutoConfig.for_model(**shape.backbone, eos_token_id=None)
+    config = backbone_config(shape)
     with init_empty_weights(include_buffers=False):
         backbone = AutoModelForCausalLM.from_config(config, dtype=dtype)
         drafter = BlockWeights(shape.drafter) if shape.drafter else None
@@ -64,7 +73,7 @@ def random_model(shape: Shape, dtype: torch.dtype, device: torch.device, folder:
         module_name, _, attribute = name.rpartition(".")
         setattr(modules.get_submodule(module_name), attribute, nn.Parameter(weight))
     backbone.tie_weights()
-    mask_embedding = 0.02 * torch.randn(config.hidden_size)
+    mask_embedding = None if uniform_diffusion(config) else 0.02 * torch.randn(config.hidden_size)
     return DiffusionLFMForCausalLM(DiffusionLFMConfig(), backbone.to(device).eval(), mask_embedding, drafter=drafter)
 
 

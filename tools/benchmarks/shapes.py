@@ -31,6 +31,8 @@ _LFM2_350M = {
     "num_key_value_heads": 8,
     **_hybrid_layers(16, (2, 5, 8, 10, 12, 14)),
 }
+# Its config is not known. These are its parent's sizes, and those of the conditioning are the config class's defaults.
+_LFM2_5_350M_DIFFUSION = _LFM2_350M | {"model_type": "lfm2_diffusion"}
 _LFM2_5_1_2B = _LFM2_350M | {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32}
 _LFM2_5_1_2B_DRAFTER = {
     "architectures": ["Lfm2DSparkDraftModel"],
@@ -69,6 +71,7 @@ _LFM2_8B_A1B = _LFM2_24B_A2B | {
 
 SHAPES = {
     "lfm2-350m": Shape(_LFM2_350M),
+    "lfm2.5-350m-diffusion": Shape(_LFM2_5_350M_DIFFUSION, suite="diffusion", new_tokens=256),
     "lfm2.5-1.2b": Shape(_LFM2_5_1_2B, suite="drafter", new_tokens=256, drafter=_LFM2_5_1_2B_DRAFTER),
     "lfm2-8b-a1b": Shape(_LFM2_8B_A1B, suite="plain", apart=True),
     "lfm2-24b-3-layers": Shape(_LFM2_24B_A2B | {"num_dense_layers": 0, **_hybrid_layers(3, [1])}),

@@ -1,7 +1,7 @@
 """Named sets of contenders. Ratios are to a suite's first contender, or to the best of the llama.cpps that lead it.
 
-A contender is named by a spec: `transformers`, `llama.cpp`, `rollouts` or one of our methods, with options after
-commas. Ours take generate()'s options and `quantize`. llama.cpp takes `type` and `flash_attention`.
+A contender is named by a spec: `transformers`, `llama.cpp`, `rollouts`, `passes` or one of our methods, with options
+after commas. Ours take generate()'s options and `quantize`. llama.cpp takes `type` and `flash_attention`.
 """
 
 _SAMPLED = "temperature=0.7,seed=0"
@@ -81,5 +81,9 @@ SUITES = {
         "steps,steps=3,block_size=256",
         "steps,steps=3,block_size=256,compile=true",
     ],
+    # These three are for a block-diffusion checkpoint. llama.cpp runs its parent, which lacks only the conditioning.
+    "diffusion": ["steps,steps=8,seed=0,use_cache=false", "steps,steps=8,seed=0"],
+    "diffusion-step": ["passes,steps=8,plain=true", "passes,steps=8"],
+    "diffusion-int8": [*_llama_cpp("Q8_0"), "steps,steps=4,quantize=int8", "steps,steps=8,quantize=int8"],
     "shapes": [f"{_BLOCKS},use_cache=false", _BLOCKS, "transformers", "autoregressive"],
 }
