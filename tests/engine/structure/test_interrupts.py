@@ -18,6 +18,14 @@ SCHEMA = {
 }
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_is_heard():
+    """A shell starts a background job with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("structure", [{"schema": SCHEMA}, {"scaffold": ["A", {"max_tokens": 9, "regex": "ab[cd]ef"}]}])
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError, SystemExit, None], ids=str)
 def test_each_call_back_may_fail(structure, error, monkeypatch, capfd):
