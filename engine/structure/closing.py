@@ -10,6 +10,7 @@ from bisect import bisect_left
 from collections import Counter
 from typing import Any
 
+from .formats import PLAIN_VALUES
 from .scanner import BACKSLASH, JsonScanner
 from .vocabulary import Vocabulary
 
@@ -28,6 +29,17 @@ _PADDING = b"a0A"
 _PUNCTUATION = b"}]),: "  # the parenthesis ends a tool call
 _DIGITS = b"0123456789"
 _VALUE_STARTS = b'"ntf.-[{' + _TEXT  # containers come last, or a recursive schema would never end
+
+_PLAIN_VALUES = [value.encode() for value in PLAIN_VALUES]
+
+
+def _plain_endings() -> list[bytes]:
+    """Return all the endings of the plain values, the shortest first."""
+    endings = [value[start:] for value in _PLAIN_VALUES for start in range(len(value))]
+    return sorted(dict.fromkeys(endings), key=len)
+
+
+_PLAIN_ENDINGS = _plain_endings()
 
 
 def _family_of(byte: int) -> int:
@@ -124,7 +136,7 @@ class Search:
 
     def _choose_in_pattern(self) -> bytes:
         """Prefer bytes that finish the pattern. Then prefer a family that has not been tried, which may end a loop."""
-        finishing = self._first_allowed(_COMMON, *self._end_tokens()) or self._padding()
+        finishing = self._first_allowed(_COMMON, *self._end_tokens()) or self._padding() or self._plain_value()
         if finishing:
             return finishing
         least_tried_first = bytes(sorted(self._order, key=lambda byte: self._chosen_in_value[_FAMILY[byte]]))
@@ -142,6 +154,17 @@ class Search:
                 length = self._repeats_to_end(self._token_of_byte[byte])
                 if length:
                     return bytes([byte]) * length
+        return b""
+
+    def _plain_value(self) -> bytes:
+        """Return a plain value of some format that fits an empty string, or the ending of one that finishes it."""
+        if self._chosen_in_value or not self._scanner:  # they were already tried at this value's first choice
+            return b""
+        is_empty = self._scanner.text.endswith(self._scanner.terminator)
+        end_tokens = self._end_tokens()
+        for text in _PLAIN_VALUES if is_empty else _PLAIN_ENDINGS:
+            if self._allows(*self._spell(text), *end_tokens):
+                return text
         return b""
 
     def _repeats_to_end(self, token: int) -> int:

@@ -6,16 +6,17 @@ A part is the schema itself or any schema inside it. A draft is a version of the
 import json
 import threading
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
 from ..extras import require
 from .matchers import brief
+from .scopes import cached_in_scope
 
 Part = dict[str, Any]
 
 MAX_PARTS = 25_000  # llguidance stops at about as many
+TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 _MAX_INDEX_DIGITS = 8
 
 # The setting of each of these keywords maps names to schemas.
@@ -67,7 +68,7 @@ class Document:
         self._admit(root)
 
     @staticmethod
-    @lru_cache(maxsize=32)
+    @cached_in_scope(32)
     def of(text: str) -> "Document":
         """Return the document for a schema's JSON text. The latest ones are remembered."""
         return Document(json.loads(text))
@@ -168,8 +169,20 @@ class Document:
             self.draft.check_schema(shape, format_checker=None)
         except self._jsonschema.SchemaError as error:
             keys = [key for key in error.absolute_path if isinstance(key, str)]
-            raise ValueError(f"json_schema is invalid at {self.place(part, *keys)}: {brief(error.message)}.") from error
+            raise ValueError(f"json_schema is invalid at {self.place(part, *keys)}: {_explain(error)}.") from error
         self._valid_shapes.add(shape_text)
+
+
+def _explain(error: Any) -> str:
+    """Return jsonschema's reason why a schema is invalid, or a clearer one for the commonest mistakes."""
+    keyword, *inner_keys = error.absolute_path or [None]
+    culprit = brief(repr(error.instance))
+    if keyword == "type" and error.instance not in TYPES:
+        return f"{culprit} is not a type, or a list of different ones. The types are {', '.join(TYPES)}"
+    wants_a_schema = keyword in _SCHEMA_KEYWORDS or (keyword in _MAP_KEYWORDS and inner_keys)
+    if wants_a_schema and error.instance in TYPES:
+        return f'{culprit} is not a schema. Write {{"type": "{error.instance}"}}'
+    return brief(error.message)
 
 
 def _follow(container: Any, step: str) -> Any:

@@ -56,6 +56,14 @@ FORMATS = {
 }
 """This maps each format to the keywords that stand for it in a grammar. Any other format is only a note."""
 
+PLAIN_VALUES = (
+    *("a@b.co", "http://a.co", "2000-01-01", "00:00:00Z", "2000-01-01T00:00:00Z", "2000-01-01T00:00:00", "P0D"),
+    *("0.0.0.0", "::", "00000000-0000-0000-0000-000000000000"),
+    *(f"00000000-0000-{version}000-8000-000000000000" for version in range(1, 9)),
+    *("someone@example.com", "https://example.com"),  # for a string that must be longer
+)
+"""When the tokens run out, these or their endings finish a string of each format for which one letter will not do."""
+
 _CHECKED_BY_GRAMMAR = ("time", "date-time", "duration", "hostname", "uri")  # jsonschema needs more packages for these
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 from typing import Any
 
 from torch import Tensor
@@ -10,14 +11,17 @@ from .base import Guide
 from .document import subschemas
 from .grammar import Grammar
 from .scaffold_guide import ScaffoldGuide
-from .schemas import compile_schema, read_schema, satisfies
+from .schemas import compile_schema, read_schema, satisfies, schema_doubts
 from .vocabulary import Vocabulary
 
 
 def make_guide(json_schema: Any, scaffold: Any, tokenizer: Any, eos: tuple[int, ...], vocab_size: int) -> Guide | None:
     """Return a guide that has not started, to be copied for each sequence. Bad structure is refused here."""
     if json_schema is not None:
-        return SchemaGuide(read_schema(json_schema), tokenizer, eos, vocab_size)
+        guide = SchemaGuide(read_schema(json_schema), tokenizer, eos, vocab_size)
+        for doubt in schema_doubts(guide.schema):
+            warnings.warn(doubt, stacklevel=4)  # at the caller of generate()
+        return guide
     if scaffold is not None:
         return ScaffoldGuide(scaffold, tokenizer, eos, vocab_size)
     return None

@@ -9,6 +9,7 @@ from typing import Any
 from .bounds import tighten
 from .document import MAX_PARTS, Document, Part
 from .formats import FORMATS, conforms
+from .multiples import settle_multiples
 from .nodes import Node, reference_to
 from .patterns import MAX_PATTERN, readings
 from .unions import NO_DEMAND, Demand, Outline, Separator, discriminator_demand, forbidding
@@ -30,7 +31,7 @@ _NESTED = ("properties", "patternProperties", "additionalProperties", "prefixIte
 # These describe the value itself. Any other keyword applies further schemas to the same value.
 _DESCRIBING = {*_PLAIN, *_NESTED, "pattern", "format", "propertyNames", "uniqueItems"}
 _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
-_IN_ANY_DRAFT = {"const", "dependencies", "required", "exclusiveMinimum", "exclusiveMaximum"}
+IN_ANY_DRAFT = {"const", "dependencies", "required", "exclusiveMinimum", "exclusiveMaximum"}
 
 Term = Node | bool
 
@@ -42,7 +43,7 @@ class Narrowing:
         self._document = document
         self._separator = Separator(document)
         self._checker = Checker(document)
-        self._known_keywords = document.draft.VALIDATORS.keys() | _IN_ANY_DRAFT
+        self._known_keywords = document.draft.VALIDATORS.keys() | IN_ANY_DRAFT
         self._node_count = 0
         self._depth = 0
         self._key_patterns: set[str] = set()
@@ -167,6 +168,7 @@ class Narrowing:
         if part.get("uniqueItems") and part.get("maxItems", 2) > 1:
             raise self._document.refusal(part, "uniqueItems", "a grammar can't keep items distinct")
         tighten(node)
+        step_terms = settle_multiples(node)
         if "propertyNames" in keywords:
             self._restrict_names(node)
         _impose(demand, node)
@@ -175,7 +177,7 @@ class Narrowing:
         string_terms = self._pattern_terms(node) + self._format_terms(node)
         if len(string_terms) == 1 and string_terms[0].cause in string_terms[0]:
             node |= string_terms.pop()  # as a term of its own, it would cost an intersection
-        return [node, *string_terms]
+        return [node, *step_terms, *string_terms]
 
     def _nested(self, part: Part, keyword: str) -> Any:
         setting = part[keyword]

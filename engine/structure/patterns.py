@@ -2,10 +2,10 @@
 
 import json
 import re
-from functools import lru_cache
 from typing import Any
 
 from .matchers import brief, byte_tokenizer, complaint, json_grammar, llguidance, make_matcher
+from .scopes import cached_in_scope
 
 MAX_PATTERN = 10_000  # bytes
 
@@ -34,7 +34,7 @@ def readings(pattern: str) -> list[str]:
     return [pattern, _as_python_reads(pattern)] if _NEGATED_CLASS.search(pattern) else [pattern]
 
 
-@lru_cache(maxsize=256)
+@cached_in_scope(256)
 def _fresh_matcher(grammar: str) -> Any:
     """Return a shared matcher at the start of a grammar. Copy it before use."""
     return make_matcher(byte_tokenizer(), grammar)

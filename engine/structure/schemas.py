@@ -1,13 +1,15 @@
 """JSON schemas: read and compiled before any decoding, and checked against the result."""
 
 import json
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from .classes import class_schema
 from .compiler import compile_document
 from .document import Document
+from .doubts import doubts
+from .multiples import WrittenFloat
+from .scopes import cached_in_scope, present_scope, schema_scope
 from .validation import Checker, deeper_than
 
 MAX_BYTES = 1 << 20
@@ -16,9 +18,10 @@ _TOO_BIG = f"json_schema is over the limit of {MAX_BYTES:,} bytes. Use a smaller
 
 
 class Schema(dict[str, Any]):
-    """A schema that remembers the pydantic class it came from, if there is one, as `model`."""
+    """A schema that remembers the pydantic class it came from, if there is one, and the scope that it was read in."""
 
     model: Any = None
+    scope: Hashable = None
 
 
 def read_schema(schema: Any) -> Schema:
@@ -37,6 +40,7 @@ def read_schema(schema: Any) -> Schema:
         raise ValueError(f"json_schema is nested more than {MAX_DEPTH} levels deep. Flatten it with $defs.")
     result = Schema(json.loads(_serialise(schema)))
     result.model = model
+    result.scope = present_scope.get()
     return result
 
 
@@ -66,24 +70,37 @@ def _serialise(schema: Any) -> bytes:
 
 def compile_schema(schema: dict[str, Any]) -> str:
     """Return the grammar for a schema from `read_schema`. If it has none, a ValueError names the keyword at fault."""
-    return _checked_grammar(json.dumps(schema))
+    with schema_scope(_scope_of(schema)):
+        return _checked_grammar(json.dumps(schema))
 
 
-@lru_cache(maxsize=32)
+def schema_doubts(schema: dict[str, Any]) -> list[str]:
+    """Return messages about the keywords that constrain nothing, such as misspelt ones."""
+    with schema_scope(_scope_of(schema)):
+        return doubts(Document.of(json.dumps(schema)))
+
+
+def _scope_of(schema: dict[str, Any]) -> Hashable:
+    """A result is checked later, and perhaps on another thread, so a schema carries its scope along."""
+    return schema.scope if isinstance(schema, Schema) else present_scope.get()
+
+
+@cached_in_scope(32)
 def _checked_grammar(text: str) -> str:
     return compile_document(Document.of(text))
 
 
 def schema_faults(value: Any, schema: dict[str, Any]) -> list[Any]:
     """Return the errors that the `jsonschema` package finds in a value."""
-    document = Document.of(json.dumps(schema))
-    return Checker(document).faults(value, document.root)
+    with schema_scope(_scope_of(schema)):
+        document = Document.of(json.dumps(schema))
+        return Checker(document).faults(value, document.root)
 
 
 def satisfies(text: bytes, schema: dict[str, Any]) -> bool:
     """Whether JSON text passes the schema, formats included, and also the pydantic class that it came from."""
     try:
-        value = json.loads(text)
+        value = json.loads(text, parse_float=WrittenFloat)
         if isinstance(schema, Schema) and schema.model is not None:
             schema.model.model_validate_json(text)
     except (ValueError, RecursionError):  # pydantic's ValidationError is a ValueError

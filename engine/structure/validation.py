@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ..extras import require
 from .document import Document, Part
 from .formats import conforms
+from .multiples import is_multiple, is_number
 from .patterns import search
 
 MAX_NESTING = 200  # of a value: pydantic's parser stops here, and Python's recursion soon after
@@ -44,7 +45,7 @@ class _Verdict(NamedTuple):
 
 
 class Checker:
-    """A validator for one thread. It replaces the keywords whose stock versions can take exponential time."""
+    """A validator for one thread. It replaces the keywords whose stock versions are slow or inexact."""
 
     def __init__(self, document: Document) -> None:
         jsonschema = require("jsonschema", "structured")
@@ -56,6 +57,7 @@ class Checker:
         checks = document.draft.VALIDATORS | {
             "$ref": self._ref,
             "format": self._format,
+            "multipleOf": self._multiple_of,
             "pattern": self._pattern,
             "patternProperties": self._pattern_properties,
             "additionalProperties": self._additional_properties,
@@ -72,7 +74,7 @@ class Checker:
         self._verdicts = {}
         try:
             return list(self._validator_class(part, registry=self._registry).iter_errors(value))
-        except (ValueError, ArithmeticError, RecursionError) as failure:  # such as `multipleOf` on 1e999
+        except (ValueError, ArithmeticError, RecursionError) as failure:
             return [self._error(f"The value can't be checked: {failure}")]
 
     def _spend(self, steps: int) -> None:
@@ -108,6 +110,10 @@ class Checker:
     def _format(self, validator: Any, name: str, value: Any, part: Part) -> Iterator[Any]:
         if isinstance(value, str) and not conforms(value, name):
             yield self._error(f"The string is not a {name}")
+
+    def _multiple_of(self, validator: Any, step: float, value: Any, part: Part) -> Iterator[Any]:
+        if is_number(value) and not is_multiple(value, step):
+            yield self._error(f"The number is not a multiple of {step}")
 
     def _pattern(self, validator: Any, pattern: str, value: Any, part: Part) -> Iterator[Any]:
         if isinstance(value, str) and not self._search(pattern, value):

@@ -6,6 +6,7 @@ import jsonschema
 import pydantic
 import pytest
 from diffusion_lfm.engine.structure import schemas
+from diffusion_lfm.engine.structure.scopes import schema_scope
 from helpers import EOS, PROMPT, Collector, batch, new_tokens, rows_of, run
 from hypothesis import given
 from hypothesis import strategies as st
@@ -126,9 +127,8 @@ def test_a_schema_is_refused_with_its_keyword_and_place(lfm, schema, message):
 
 
 def test_a_missing_extra_names_the_install_command(lfm, monkeypatch):
-    schemas._checked_grammar.cache_clear()
     monkeypatch.setitem(sys.modules, "llguidance", None)
-    with pytest.raises(ImportError, match="pip install llguidance"):
+    with schema_scope("with nothing cached"), pytest.raises(ImportError, match="pip install llguidance"):
         run(lfm, json_schema=PERSON)
     assert run(lfm, scaffold=["Free slots need no grammar: ", 3], max_new_tokens=None).finish_reasons == ["stop"]
 
