@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import importlib.util
+import logging
 import os
 import platform
 import shlex
@@ -10,7 +11,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -18,8 +18,10 @@ from typing import NamedTuple
 from ...disk_cache import Entry
 from .kernels import Kernels
 
+logger = logging.getLogger("diffusion_lfm")
+
 FOLDER = Path(__file__).parent / "csrc"
-_LISTED = (Path(__file__).parents[2] / "files.txt").read_text().split()
+_LISTED = (Path(__file__).parents[2] / "files.txt").read_text(encoding="utf-8").split()
 SOURCES = tuple(str(FOLDER / Path(file).name) for file in _LISTED if file.endswith(".c"))
 """The C files come from the engine's list, as a folder that was upgraded in place may hold older ones too."""
 FLAGS = ("-std=c11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fvisibility=hidden")
@@ -41,12 +43,27 @@ def _candidates() -> tuple[Command, ...]:
     """The compilers to try, in order."""
     named = os.environ.get("CC")
     if named:
-        return (tuple(shlex.split(named, posix=os.name == "posix")),)
+        return (_split_command(named),)
     paths = [shutil.which(name) for name in ("cc", "gcc", "clang")]
-    candidates: list[Command] = [(path,) for path in paths if path]
-    if importlib.util.find_spec("ziglang"):
-        candidates.append((sys.executable, "-m", "ziglang", "cc"))
-    return tuple(candidates)
+    if sys.platform == "darwin" and not _has_apples_tools():
+        paths = [path for path in paths if path and not path.startswith("/usr/bin/")]
+    installed: list[Command] = [(path,) for path in paths if path]
+    bundled: list[Command] = [(sys.executable, "-m", "ziglang", "cc")] if importlib.util.find_spec("ziglang") else []
+    # A gcc on Windows misaligns vectors on the stack, and may build for Cygwin or for 32 bits.
+    return (*bundled, *installed) if sys.platform == "win32" else (*installed, *bundled)
+
+
+def _split_command(text: str) -> Command:
+    """On Windows a backslash is a part of a path. In that mode `shlex` leaves the quotes around a word."""
+    if sys.platform == "win32":
+        return tuple(word.strip('"') for word in shlex.split(text, posix=False))
+    return tuple(shlex.split(text))
+
+
+@cache
+def _has_apples_tools() -> bool:
+    """Without them, the compilers in macOS's /usr/bin are stubs that open a window which offers to install them."""
+    return subprocess.run(["/usr/bin/xcode-select", "--print-path"], capture_output=True, check=False).returncode == 0
 
 
 def _with_flags(candidate: Command) -> Command:
@@ -96,17 +113,27 @@ def working_kernels() -> Kernels | None:
 def _load(chosen: Compiler) -> Kernels:
     program, *flags = chosen.command
     source = _sha256(b"".join(file.read_bytes() for file in sorted(FOLDER.glob("*.[ch]"))))
-    suffix = ".dll" if os.name == "nt" else ".so"
+    suffix = ".dll" if sys.platform == "win32" else ".so"
     entry = Entry("kernels", Path(program).name, source, flags, chosen.macros, suffix=suffix)
     library = _stored_library(entry)
     is_stored = library is not None
     if library is None:
+        logger.info("Compiling the native engine for this CPU. Later starts reuse it.")
         library = _compile(chosen.command, entry.payload.name)
         is_stored = entry.write(_sha256(library), [library])
-    if is_stored:
-        with suppress(OSError):  # The cache may be on a disk that runs no programs.
-            return Kernels(ctypes.CDLL(str(entry.payload)), entry.name)
-    return Kernels(_load_temporary_copy(library, entry), entry.name)
+    if not is_stored:
+        return Kernels(_load_temporary_copy(library, entry), entry.name)
+    try:
+        loaded = ctypes.CDLL(str(entry.payload))
+    except OSError as error:
+        loaded = _load_temporary_copy(library, entry)
+        logger.warning(
+            "Each start copies the native engine to a temporary folder, as it can't run from %s (%s). A disk that is "
+            "mounted noexec does this. Set DIFFUSION_LFM_CACHE to a folder that may run programs.",
+            entry.payload.parent,
+            error,
+        )
+    return Kernels(loaded, entry.name)
 
 
 def _stored_library(entry: Entry) -> bytes | None:
@@ -118,12 +145,17 @@ def _stored_library(entry: Entry) -> bytes | None:
     return library if entry.read() == _sha256(library) else None
 
 
+def library_command(command: Command, file: Path, system: str = sys.platform) -> Command:
+    """The whole command with which a compiler builds the engine as a shared library for a `sys.platform`."""
+    linking = ("-shared",) if system == "win32" else ("-shared", "-fPIC", "-pthread")
+    return (*command, *linking, *SOURCES, "-o", str(file), "-lm")
+
+
 def _compile(command: Command, name: str) -> bytes:
-    linking = ("-shared",) if os.name == "nt" else ("-shared", "-fPIC", "-pthread")
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             file = Path(scratch, name)
-            _run(*command, *linking, *SOURCES, "-o", str(file), "-lm")
+            _run(*library_command(command, file))
             return file.read_bytes()
     except OSError as error:
         raise RuntimeError(

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +17,13 @@ from . import abi
 
 def _thread_limiter(name: str) -> Callable[[int], int]:
     """A function in torch's libraries that limits the calling thread's helpers, or a no-op in a build without it."""
-    return getattr(ctypes.CDLL(torch._C.__file__), name, lambda threads: 0)
+    # Windows looks for a name only in the library that is asked, and not in those that it depends on.
+    windows_libraries = [Path(torch.__file__).parent / "lib" / file for file in ("libiomp5md.dll", "torch_cpu.dll")]
+    for file in (torch._C.__file__, *filter(Path.exists, windows_libraries)):
+        library = ctypes.CDLL(str(file))
+        if hasattr(library, name):
+            return getattr(library, name)
+    return lambda threads: 0
 
 
 _limit_openmp = _thread_limiter("omp_set_num_threads")

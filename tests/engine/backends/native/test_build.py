@@ -1,6 +1,7 @@
 """Loading the compiled engine where the cache or the temporary folder may not run programs, or can't be written."""
 
 import ctypes
+import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -40,11 +41,13 @@ def machine(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("noexec", ["cache", "temporary"])
-def test_one_folder_that_runs_programs_is_enough(machine, noexec):
+def test_one_folder_that_runs_programs_is_enough(machine, noexec, caplog):
     machine.noexec = [getattr(machine, noexec)]
+    caplog.set_level("INFO", "diffusion_lfm")
     for _ in range(2):
         assert build.kernels().checksum(torch.arange(9)) == machine.checksum
-    assert machine.compilations == 1
+    assert machine.compilations == caplog.text.count("Compiling the native engine") == 1
+    assert caplog.text.count("noexec does this. Set DIFFUSION_LFM_CACHE") == (2 if noexec == "cache" else 0)
     assert not list(machine.temporary.iterdir())
 
 
@@ -64,3 +67,23 @@ def test_a_missing_temporary_folder_is_named(machine):
     machine.temporary.rmdir()
     with pytest.raises(RuntimeError, match=r"can't be compiled in a temporary folder.*Set TMPDIR"):
         build.kernels()
+
+
+@pytest.mark.parametrize(
+    ("system", "has_apples_tools", "first"),
+    [("linux", False, "/usr/bin/cc"), ("darwin", True, "/usr/bin/cc"), ("darwin", False, "cc"), ("win32", False, "cc")],
+)
+def test_the_compiler_that_each_system_tries_first(monkeypatch, system, has_apples_tools, first):
+    """The last word of ziglang's command is "cc"."""
+    pytest.importorskip("ziglang")
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setattr(build, "sys", SimpleNamespace(platform=system, executable=sys.executable))
+    monkeypatch.setattr(build, "shutil", SimpleNamespace(which=lambda name: f"/usr/bin/{name}"))
+    monkeypatch.setattr(build, "_has_apples_tools", lambda: has_apples_tools)
+    assert build._candidates()[0][-1] == first
+
+
+def test_cc_may_name_a_windows_path_with_spaces(monkeypatch):
+    monkeypatch.setattr(build, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setenv("CC", r'"C:\Program Files\LLVM\clang.exe" -march=haswell')
+    assert build._candidates() == ((r"C:\Program Files\LLVM\clang.exe", "-march=haswell"),)
