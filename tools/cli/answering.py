@@ -1,33 +1,33 @@
 """What `generate` and `chat` share: reading the decoding flags, and printing an answer as it comes."""
 
 import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from transformers import TextStreamer
-
+from ...engine.decode.options import DEFAULT_NEW_TOKENS
 from ...engine.prompts.conversation import prompt_ids
 from ...engine.prompts.images import check_sight, showing, with_images
-from ...engine.structure.schemas import Schema, compile_schema, read_schema
+from ...engine.structure.schemas import Schema, compile_schema, read_schema, schema_doubts
 from ..chat import NO_THINK_IGNORED, Messages, answer_batch, honours_no_think
 from ..console import warn
 from ..text import read_text
-from .arguments import SAMPLING_FLAGS
+from .arguments import LONGEST_ANSWER, SAMPLING_FLAGS
 from .canvas import CanvasPrinter
 from .loading import load_model
+from .reasoning import AnswerPrinter, opens_reasoning
 
 # Each of these flags is passed to generate() under its own name.
 _GENERATE_FLAGS = (
     *("method", "max_new_tokens", "block_size", "steps", "threshold", "confidence"),
     *("best_of", "stop_strings", "compile", "temperature", "seed", *SAMPLING_FLAGS),
 )
-_AS_TEXT = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
 
 
 class Reply(NamedTuple):
-    text: str
+    text: str | None  # without the reasoning; None if the model was still reasoning at the end
     output: Any  # all that generate() returned
 
 
@@ -60,13 +60,38 @@ def print_reply(
         check_sight(model)
     prompt = prompt_ids(tokenizer, showing(messages, len(images)), args.no_think)
     prompt, pixels = with_images(model, prompt, images)
-    streamer = CanvasPrinter(tokenizer) if args.show_steps else TextStreamer(tokenizer, skip_prompt=True, **_AS_TEXT)
+    options = _default_length(model, len(prompt)) | options
+    thinking = False if "json_schema" in options else opens_reasoning(tokenizer, prompt)
+    printer = AnswerPrinter(tokenizer, thinking)
+    streamer = CanvasPrinter(tokenizer) if args.show_steps else printer
     (tokens,), output = answer_batch(model, [prompt], streamer=streamer, **pixels, **options)
-    text = tokenizer.decode(tokens, **_AS_TEXT)
     if args.show_steps:  # the canvas went to stderr
-        print(text, flush=True)
+        printer.print_whole(tokens)
     _print_statistics(output, len(prompt))
-    return Reply(text, output)
+    if output.finish_reasons == ["length"] and (printer.is_thinking or args.max_new_tokens is None):
+        _warn_of_cut(model, len(prompt), len(tokens), printer.is_thinking)
+    return Reply(None if printer.is_thinking else printer.answer, output)
+
+
+def _default_length(model: Any, prompt_length: int) -> dict[str, int]:
+    """Return the option that lets an answer run to its end, unless the repository has chosen a length of its own."""
+    defaults = model.generation_defaults()
+    if defaults.get("max_length") or defaults.get("max_new_tokens", DEFAULT_NEW_TOKENS) != DEFAULT_NEW_TOKENS:
+        return {}
+    context = model.limits.context
+    room = LONGEST_ANSWER if context is None else max(1, context - prompt_length)
+    return {"max_new_tokens": min(LONGEST_ANSWER, room)}
+
+
+def _warn_of_cut(model: Any, prompt_length: int, length: int, is_thinking: bool) -> None:
+    if prompt_length + length == model.limits.context:
+        cure = "The model's context is full, so shorten the prompt or the conversation."
+    else:
+        cure = "Raise --max-new-tokens."
+    if is_thinking:
+        warn(f"The model was still reasoning after {length:,} tokens, and gave no answer. {cure} Or try --no-think.")
+    else:
+        warn(f"The answer was cut at {length:,} tokens. {cure}")
 
 
 def _read_schema_file(file: Path) -> Schema:
@@ -76,6 +101,8 @@ def _read_schema_file(file: Path) -> Schema:
         compile_schema(schema)
     except (ValueError, TypeError) as error:
         raise ValueError(f"{file}: {error}") from error
+    for doubt in schema_doubts(schema):
+        warnings.warn(doubt, stacklevel=1)  # generate() gives the same warning, but only once the model has loaded
     return schema
 
 

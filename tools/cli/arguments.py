@@ -1,32 +1,59 @@
 """Every command's flags. Nothing here imports torch."""
 
-from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, RawDescriptionHelpFormatter
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import NamedTuple
 
-from ...engine.decode.options import CONFIDENCES, METHODS
+from ...engine.decode.options import CONFIDENCES, DEFAULT_NEW_TOKENS, METHODS
 from ...engine.decode.params import SAMPLING_OPTIONS
-from .. import SHIPPED
+from .. import SHIPPED, VERSION
 from ..benchmarks import arguments as benchmark_arguments
 from ..serve import command as serve_command
 from ..training.recipe import NO_THINK_HELP, Recipe
 
 SAMPLING_FLAGS = [name for name, option in SAMPLING_OPTIONS.items() if option.kind in (int, float)]
 """Each sampling option that is a single number has a flag."""
+LONGEST_ANSWER = 8192
+"""Without --max-new-tokens, the answer to one prompt may have so many tokens, its reasoning included."""
+
+_MODELS_TO_TRY = """\
+models to try, as in `diffusion-lfm chat -m MODEL`:
+  HuggingFaceTB/SmolLM2-135M-Instruct   the default: tiny, and quick to download
+  HuggingFaceTB/SmolLM2-1.7B-Instruct   better answers; add --quantize int4 for speed
+  HuggingFaceTB/SmolLM3-3B              reasons before it answers, and calls tools
+  LiquidAI/LFM2.5-1.2B-Instruct         a hybrid of convolutions and attention
+  model.gguf, owner/repository:Q4_K_M   a GGUF file, on disk or on the Hub"""
 
 
 def build_parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="diffusion-lfm",
-        description="Block-diffusion decoding for LFM and Llama models. Results go to stdout, and the rest to stderr.",
+        description="Block-diffusion decoding for LFM and Llama models.\nResults go to stdout, and the rest to stderr.",
+        epilog=_MODELS_TO_TRY,
+        formatter_class=RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {VERSION}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for command in _COMMANDS:
-        subparser = subparsers.add_parser(command.name, help=command.summary, description=command.summary)
-        for add_flags in command.flag_groups:
-            add_flags(subparser)
+        subparsers.add_parser(
+            command.name,
+            parents=[command_parser(command.name)],
+            help=command.summary,
+            description=command.summary,
+            epilog=_MODELS_TO_TRY if _model_flags in command.flag_groups else None,
+            formatter_class=RawDescriptionHelpFormatter,
+        )
+    return parser
+
+
+def command_parser(name: str) -> ArgumentParser:
+    """Return a parser that has just the flags of one command."""
+    parser = ArgumentParser(add_help=False)
+    (command,) = (command for command in _COMMANDS if command.name == name)
+    for add_flags in command.flag_groups:
+        add_flags(parser)
     return parser
 
 
@@ -42,27 +69,31 @@ def _flag(name: str) -> str:
 
 
 def _model_flags(parser: ArgumentParser) -> None:
-    """Add the flags that choose a whole model: a repository, and perhaps another backbone or drafter for it."""
+    """Add the flags that choose a whole model: a backbone or a repository, and perhaps a drafter for it."""
     add = parser.add_argument_group("model").add_argument
     add(
+        "-m",
         "--model",
         default=str(SHIPPED),
-        metavar="REPO",
-        help="a Diffusion LFM folder or Hub id (default: the shipped one)",
+        metavar="MODEL",
+        help="a Hub id, a folder or a GGUF file: any model, LoRA or Diffusion LFM repository (suggestions are below)",
     )
     add("--drafter", metavar="ID", help="context, a DFlash or DSpark drafter, or a Diffusion LFM repository")
-    add(
-        "--base-model",
-        metavar="ID",
-        help="another backbone, or a merged diffusion checkpoint: a Hub id, a folder or a .gguf file",
-    )
+    add("--base-model", metavar="ID", help="another backbone for the Diffusion LFM repository in --model")
     _loading_flags(add)
 
 
 def _backbone_flags(parser: ArgumentParser) -> None:
     """Add the flags that choose only a backbone, to train an adapter for."""
     add = parser.add_argument_group("model").add_argument
-    add("--base-model", metavar="ID", required=True, help="the causal LM to adapt: a Hub id, a folder or a .gguf file")
+    add(
+        "--base-model",
+        "--model",
+        "-m",
+        metavar="ID",
+        required=True,
+        help="the causal LM to adapt: a Hub id, a folder or a GGUF file",
+    )
     _loading_flags(add)
 
 
@@ -76,6 +107,12 @@ def _loading_flags(add: Callable[..., object]) -> None:
     )
     add("--quantize", choices=("int8", "int4"), help="hold the backbone in 8 or 4 bits, on the CPU")
     add("--device-map", metavar="DEVICE", help="cpu, cuda, auto, ... (default: this process's accelerator, or the CPU)")
+    add(
+        "--threads",
+        type=positive,
+        metavar="N",
+        help="default: $OMP_NUM_THREADS, or else the cores that the affinity and a container's CPU quota allow",
+    )
     add("--trust-base-code", action="store_true", help="let the backbone run Python code from its own repository")
     add(
         "--compile",
@@ -88,10 +125,20 @@ def _decoding_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("decoding").add_argument
     add("--system", metavar="TEXT", help="a system message")
     add("--no-think", action="store_true", help=NO_THINK_HELP)
-    add("--method", choices=METHODS, help="default: speculative for an adapter, steps for a merged checkpoint")
-    add("--max-new-tokens", type=positive, metavar="N", help="default: 256")
+    add("--method", choices=METHODS, help="default: speculative, or steps for a merged or block-diffusion checkpoint")
+    add(
+        "--max-new-tokens",
+        type=positive,
+        metavar="N",
+        help=f"default: {LONGEST_ANSWER:,} or what the context leaves; for a file of prompts, {DEFAULT_NEW_TOKENS}",
+    )
     add("--block-size", type=positive, metavar="N", help="positions on the canvas")
-    add("--steps", type=positive, metavar="N", help="passes for each block; selects the steps method")
+    add(
+        "--steps",
+        type=positive,
+        metavar="N",
+        help="passes for each block; selects the steps method (a block-diffusion checkpoint: 4, 8 or 32; default 8)",
+    )
     add(
         "--threshold", type=float, metavar="P", help="the confidence that commits a token; selects the threshold method"
     )
@@ -104,7 +151,9 @@ def _decoding_flags(parser: ArgumentParser) -> None:
 
 def _sampling_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("sampling").add_argument
-    add("--temperature", type=float, metavar="T", help="above 0 samples (default: greedy)")
+    add(
+        "--temperature", type=float, metavar="T", help="0 is greedy (default: in chat the model's own, and otherwise 0)"
+    )
     add("--seed", type=int, metavar="N", help="repeats a sampled answer")
     for name in SAMPLING_FLAGS:
         option = SAMPLING_OPTIONS[name]
@@ -186,6 +235,7 @@ def _bench_serving_flags(parser: ArgumentParser) -> None:
 
 def _cache_flags(parser: ArgumentParser) -> None:
     parser.add_argument("action", nargs="?", choices=("list", "clear"), default="list", help="default: list")
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="only the entries whose name contains this")
 
 
 def _demo_flags(parser: ArgumentParser) -> None:
@@ -209,12 +259,12 @@ _COMMANDS = (
     ),
     _Command(
         "chat",
-        "Talk, one line a turn. Earlier turns are not read again. /reset forgets them, /exit leaves.",
+        "Talk with a model. /help lists the chat's commands, and /bye leaves.",
         [_decoding_flags, _sampling_flags, _model_flags],
     ),
     _Command(
         "serve",
-        "Serve OpenAI's protocol, with continuous batching, schemas and tools.",
+        "Serve OpenAI's, Anthropic's and Ollama's protocols.",
         [serve_command.add_arguments, _model_flags],
     ),
     _Command("self-test", "Check prefix reuse against the reference path. Exits with 1 if it is off.", [_model_flags]),

@@ -3,17 +3,47 @@
 from argparse import Namespace
 from typing import Any
 
-from ...engine.hub.gguf_file import is_gguf
+from ...engine.hub.gguf_names import is_gguf
+from ...engine.hub.recognition import is_repository
 from ...modeling_diffusion_lfm import DiffusionLFMForCausalLM
-from ..console import processes
+from .. import SHIPPED
+from ..console import processes, tell
+from ..summary import describe_model
 
 
 def load_model(args: Namespace) -> Any:
+    """Load the model, get its backend ready, and say on stderr what runs."""
+    model = read_model(args)
+    announce(model, args)
+    return model
+
+
+def read_model(args: Namespace) -> Any:
+    """Load the model, without choosing a backend for it."""
+    name = args.base_model or args.model
+    tell(f"diffusion-lfm: Loading {'the default model' if name == str(SHIPPED) else name}.")
+    args = with_repository(args)
     return DiffusionLFMForCausalLM.from_pretrained(args.model, **loading_options(args))
 
 
+def announce(model: Any, args: Namespace) -> None:
+    tell(describe_model(model, args.compile))
+
+
+def with_repository(args: Namespace) -> Namespace:
+    """Return the flags with a Diffusion LFM repository as `model`. Anything else there becomes the `base_model`."""
+    if is_repository(args.model):
+        return args
+    if args.base_model:
+        raise ValueError(
+            f"--model {args.model} is not a Diffusion LFM repository, so --base-model can't replace its backbone. "
+            "Give only one of the two."
+        )
+    return Namespace(**vars(args) | {"model": str(SHIPPED), "base_model": args.model})
+
+
 def loading_options(args: Namespace) -> dict[str, Any]:
-    """Return the keyword arguments for `from_pretrained`."""
+    """Return the keyword arguments for `from_pretrained`, for flags that have been through `with_repository`."""
     return {
         "base_model": args.base_model,
         "base_revision": args.base_revision,

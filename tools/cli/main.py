@@ -3,12 +3,12 @@
 import importlib
 import os
 import sys
-import warnings
 from argparse import Namespace
 from collections.abc import Sequence
 
 from . import cache
-from .arguments import build_parser
+from .arguments import build_parser, command_parser
+from .messages import FlagNames, showing_messages
 from .streams import write_utf8
 
 # A shell reports 128 plus the number of the signal that ended a program.
@@ -20,8 +20,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A mistake gets one line on stderr."""
     write_utf8()
     args = build_parser().parse_args(argv)
+    flag_names = FlagNames(command_parser(args.command), args)
     try:
-        return _run(args)
+        with showing_messages(flag_names):
+            return _run(args)
     except KeyboardInterrupt:
         print("\nInterrupted. Work with an --output resumes when you repeat the command.", file=sys.stderr)
         return EXIT_INTERRUPTED
@@ -32,16 +34,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, TypeError, OSError, ImportError, RuntimeError) as error:
         if os.environ.get("DIFFUSION_LFM_TRACEBACK"):
             raise
-        print(f"diffusion-lfm: error: {error}", file=sys.stderr)
+        print(f"diffusion-lfm: error: {flag_names.rewrite(str(error))}", file=sys.stderr)
         return 1
 
 
 def _run(args: Namespace) -> int:
     """Call `run` in the module that is named after the command. It may return an exit status."""
     if args.command == "cache":
-        return cache.run(clear=args.action == "clear")
+        return cache.run(clear=args.action == "clear", model=args.model)
+    from .threads import use_threads
+
+    use_threads(args.threads)
     command = importlib.import_module(f"{__package__}.{args.command.replace('-', '_')}")
-    with warnings.catch_warnings():
-        # The commands give this warning themselves, for every answer and in the command line's terms.
-        warnings.filterwarnings("ignore", "The token budget ended", UserWarning)
-        return command.run(args) or 0
+    return command.run(args) or 0

@@ -2,11 +2,12 @@
 
 from argparse import Namespace
 
-from .loading import load_model
+from .loading import announce, read_model
 
 
 def run(args: Namespace) -> int:
-    model = load_model(args)
+    model = read_model(args)
     report = model.self_test(model.default_tokenizer(), compile=args.compile)
+    announce(model, args)
     print(report)
     return 0 if report else 1

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..serve import command
 from .loading import load_model
+from .threads import use_threads
 
 
 def run(args: Namespace) -> None:
@@ -13,4 +14,5 @@ def run(args: Namespace) -> None:
 
 def serving_app(args: Namespace, servers: int = 1) -> Any:
     """Return the ASGI application, for a host such as Ray Serve that runs so many `servers` itself."""
+    use_threads(args.threads)
     return command.build_app(args, lambda: load_model(args), servers)

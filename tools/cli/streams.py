@@ -2,7 +2,6 @@
 
 import io
 import sys
-from collections.abc import Iterator
 
 
 def write_utf8() -> None:
@@ -13,19 +12,20 @@ def write_utf8() -> None:
             stream.reconfigure(encoding=encoding, errors="backslashreplace")
 
 
-def read_lines(prompt: str, limit: int) -> Iterator[str]:
-    """Ask for lines with `prompt` on stderr, and yield the first `limit` characters of each, until stdin ends."""
-    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+def read_utf8() -> None:
+    """Set the encoding of stdin, which is a file or a pipe."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8-sig")
-    while True:
-        print(prompt, end="", file=sys.stderr, flush=True)
-        try:
-            line = _read_line(limit)
-        except UnicodeDecodeError as error:
-            raise ValueError(f"stdin is not {error.encoding.upper()} text. Convert it.") from error
-        if not line:
-            return
-        yield line.removesuffix("\n")
+
+
+def piped_line(prompt: str, limit: int) -> str | None:
+    """Show `prompt` on stderr, and return the first `limit` characters of the next line, or None if stdin has ended."""
+    print(prompt, end="", file=sys.stderr, flush=True)
+    try:
+        line = _read_line(limit)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"stdin is not {error.encoding.upper()} text. Convert it.") from error
+    return line.removesuffix("\n") if line else None
 
 
 def _read_line(limit: int) -> str:
