@@ -41,9 +41,14 @@ def doubts(document: Document) -> list[str]:
 
 def _all_doubts(document: Document) -> Iterator[str]:
     enforced = document.draft.VALIDATORS.keys() | IN_ANY_DRAFT
-    for part in subschemas(document.root):
+    parts = list(subschemas(document.root))
+    # A name that a $ref leads through holds definitions, as OpenAPI's "components" does.
+    holders = {step for part in parts for step in str(part.get("$ref", "")).split("/")}
+    for part in parts:
         for keyword in part:
             if keyword in _NOTES or keyword.startswith("x-"):
+                continue
+            if keyword in holders and keyword not in enforced:
                 continue
             reason = _why_idle(part, keyword) if keyword in enforced else _why_unknown(keyword, enforced)
             if reason:
