@@ -102,7 +102,7 @@ def test_a_stored_run_under_a_schema_resumes(stopped):
 
 
 def test_a_stored_run_without_a_fingerprint_refuses_a_model_of_another_name(stopped):
-    assert "without base_model" in stopped(f"{PLAIN} --base-model backbone", status=1)
+    assert "without --base-model" in stopped(f"{PLAIN} --base-model backbone", status=1)
 
 
 def test_a_stored_training_run_keeps_its_answers_and_goes_on_with_todays_prompts(stopped, tok, monkeypatch):
@@ -172,7 +172,7 @@ def test_two_models_answers_are_never_mixed(stopped, options, change, setting):
 def test_an_option_that_a_run_did_not_record_is_refused(stopped):
     marker = Path("plain.jsonl.work/run.json")
     marker.write_text(marker.read_text().replace('"top_k": null,', ""))
-    assert "without top_k" in stopped(f"{PLAIN} --top-k 3", status=1)
+    assert "without --top-k" in stopped(f"{PLAIN} --top-k 3", status=1)
 
 
 @pytest.mark.parametrize(

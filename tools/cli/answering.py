@@ -66,7 +66,7 @@ def print_reply(
     streamer = CanvasPrinter(tokenizer) if args.show_steps else printer
     (tokens,), output = answer_batch(model, [prompt], streamer=streamer, **pixels, **options)
     if args.show_steps:  # the canvas went to stderr
-        printer.print_whole(tokens)
+        printer.print_tokens(tokens, last=True)
     _print_statistics(output, len(prompt))
     if output.finish_reasons == ["length"] and (printer.is_thinking or args.max_new_tokens is None):
         _warn_of_cut(model, len(prompt), len(tokens), printer.is_thinking)

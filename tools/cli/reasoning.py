@@ -3,9 +3,7 @@
 import sys
 from typing import Any
 
-import torch
 from torch import Tensor
-from transformers import TextStreamer
 
 from ...engine.prompts.conversation import END_THINK, THINK
 from ..serve.reader import Reader
@@ -23,12 +21,35 @@ def opens_reasoning(tokenizer: Any, prompt: list[int]) -> bool | None:
     return False if ending.endswith(END_THINK) else None
 
 
-class AnswerPrinter(TextStreamer):  # type: ignore[misc]
+class _Decoder:
+    """Turns tokens into text as they come. Each is decoded after those before it, which may decide its first space."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._earlier: list[int] = []
+        self._pending: list[int] = []
+
+    def feed(self, tokens: list[int], last: bool) -> str:
+        """Return the text that these tokens add. A part of a character waits for the rest, unless this is the `last`."""
+        self._pending += tokens
+        text = self._decode(self._earlier + self._pending)
+        if not self._pending or (text.endswith("\N{REPLACEMENT CHARACTER}") and not last):
+            return ""
+        new_text = text[len(self._decode(self._earlier)) :]
+        self._earlier = self._pending
+        self._pending = []
+        return new_text
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+
+class AnswerPrinter:
     """A streamer. `thinking` is what `opens_reasoning` says, and `answer` is the text so far, without the reasoning."""
 
     def __init__(self, tokenizer: Any, thinking: bool | None) -> None:
-        super().__init__(tokenizer, clean_up_tokenization_spaces=False)
         self.answer = ""
+        self._decoder = _Decoder(tokenizer)
         self._reader = Reader((), thinking)
         self._has_seen_prompt = False
         self._is_printing_reasoning = False
@@ -43,28 +64,22 @@ class AnswerPrinter(TextStreamer):  # type: ignore[misc]
 
     def put(self, value: Tensor) -> None:
         if self._has_seen_prompt:
-            self._put_visible(value.tolist())
+            self.print_tokens(value.tolist())
         self._has_seen_prompt = True
 
-    def print_whole(self, tokens: list[int]) -> None:
-        """Print an answer that was not streamed."""
-        self._put_visible(tokens)
-        self.end()
+    def end(self) -> None:
+        self.print_tokens([], last=True)
 
-    def _put_visible(self, tokens: list[int]) -> None:
-        visible = [token for token in tokens if token not in self._hidden_ids]
-        if visible:
-            super().put(torch.tensor(visible))
-
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        released = self._reader.feed(text.encode(), stream_end)
+    def print_tokens(self, tokens: list[int], last: bool = False) -> None:
+        text = self._decoder.feed([token for token in tokens if token not in self._hidden_ids], last)
+        released = self._reader.feed(text.encode(), last)
         if released.reasoning:
             self._print_reasoning(released.reasoning)
-        if self._is_printing_reasoning and (stream_end or not self.is_thinking):
+        if self._is_printing_reasoning and (last or not self.is_thinking):
             self._is_printing_reasoning = False
             print(f"\n{END_THINK}", file=sys.stderr, flush=True)
         self.answer += released.content
-        print(released.content, end="\n" if stream_end else "", flush=True)
+        print(released.content, end="\n" if last else "", flush=True)
 
     def _print_reasoning(self, text: str) -> None:
         if not self._is_printing_reasoning:
