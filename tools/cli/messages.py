@@ -23,7 +23,9 @@ _ARGUMENT = re.compile(
     re.VERBOSE,
 )
 _ADVICE = re.compile(r"\b(give|pass|use|raise|lower) $", re.IGNORECASE)
-_LONGEST_VERB = len("raise ")
+# After these words, a message quotes what a file stores: "The drafter has block_size=1".
+_BEFORE_A_STORED_SETTING = (" has ", " holds a run with ")
+_CONTEXT = 20  # characters before a name, which is enough for any of these words
 
 
 class FlagNames:
@@ -53,12 +55,10 @@ class FlagNames:
     def _means_an_argument(self, match: re.Match[str]) -> bool:
         """The same name may be an English word, as "steps" is, or a setting that is stored in a file."""
         start = match.start()
-        before = match.string[max(0, start - _LONGEST_VERB) : start]
-        after = match.string[match.end() : match.end() + len(", not")]
+        before = match.string[max(0, start - _CONTEXT) : start]
         if match["equals"]:
-            # These two quote a file: "The drafter has block_size=1", and a stored run's "seed=5, not 6".
-            return not before.endswith(" has ") and after != ", not"
-        if start == 0 or (before == "Leave " and after.startswith(" out")):
+            return not before.endswith(_BEFORE_A_STORED_SETTING)
+        if start == 0 or (before.endswith("Leave ") and match.string.startswith(" out", match.end())):
             return True
         return "_" in match["name"] and (match["name"] in self._passed or bool(_ADVICE.search(before)))
 

@@ -30,7 +30,7 @@ class _Decoder:
         self._pending: list[int] = []
 
     def feed(self, tokens: list[int], last: bool) -> str:
-        """Return the text that these tokens add. A part of a character waits for the rest, unless this is the `last`."""
+        """Return the text that these tokens add. A part of a character waits for the rest, unless they are `last`."""
         self._pending += tokens
         text = self._decode(self._earlier + self._pending)
         if not self._pending or (text.endswith("\N{REPLACEMENT CHARACTER}") and not last):
