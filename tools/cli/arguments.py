@@ -235,6 +235,7 @@ def _bench_serving_flags(parser: ArgumentParser) -> None:
 
 def _cache_flags(parser: ArgumentParser) -> None:
     parser.add_argument("action", nargs="?", choices=("list", "clear"), default="list", help="default: list")
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="only the entries whose label contains this")
 
 
 def _demo_flags(parser: ArgumentParser) -> None:

@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(args: Namespace) -> int:
     """Call `run` in the module that is named after the command. It may return an exit status."""
     if args.command == "cache":
-        return cache.run(clear=args.action == "clear")
+        return cache.run(clear=args.action == "clear", model=args.model)
     from .threads import use_threads
 
     use_threads(args.threads)
