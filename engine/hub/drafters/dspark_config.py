@@ -159,7 +159,7 @@ def _supported_settings(settings: dict[str, Any], base_config: Any) -> dict[str,
     features_field = "aux_hidden_state_layer_ids" if _is_from_speculators(settings) else "target_layer_ids"
     feature_layers = _feature_layers(settings)
     has_features = bool(feature_layers) and all(
-        _is_within(depth, 1, base_config.num_hidden_layers - 1) for depth in feature_layers
+        _is_within(depth, 0, base_config.num_hidden_layers - 1) for depth in feature_layers
     )
     kinds = set(settings.get("layer_types") or ())
     slides = _SLIDING in kinds

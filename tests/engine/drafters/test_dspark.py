@@ -245,7 +245,7 @@ def plain_forward(model, folder, context, causal):
 @pytest.mark.parametrize("causal", [True, False])
 @torch.no_grad()
 def test_is_causal_decides_for_every_layer_and_a_window_reaches_both_ways(tmp_path, causal, window):
-    sections = {"dflash_config": {"mask_token_id": 382, "target_layer_ids": [4, 0, 2]}}
+    sections = {"dflash_config": {"mask_token_id": 382, "target_layer_ids": [4, -1, 2]}}  # -1 is the embeddings
     folder = changed_copy("dflash_window", tmp_path, {"is_causal": causal, "sliding_window": window, **sections})
     model, contexts = with_drafter(folder, dtype=torch.float32), [PROMPT * 5, PROMPT[:2]]
     for compile in (False, True):
