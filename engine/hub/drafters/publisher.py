@@ -1,7 +1,7 @@
 """The drafter that a backbone's own publisher made for it, which is fetched without being asked for.
 
-A backbone is recognised by the name under which the user gave it, and that name only selects a row of the table below.
-Nothing inside a backbone's files can say what is fetched.
+A backbone is recognised by the name under which it is loaded, and a LoRA by that of its base model. The name only
+selects a row of the table below, so a backbone's files can't have any other drafter fetched.
 """
 
 import logging
@@ -52,7 +52,7 @@ class PublishersDrafter(BlockWeights):
     @classmethod
     def by_default(cls, additions: Additions) -> LoadedDrafter | None:
         backbone = additions.backbone
-        name = publishers_drafter(backbone.name) if backbone else None
+        name = publishers_drafter(backbone.base.name) if backbone else None
         if backbone is None or name is None:
             return None
         repository = Source.at(name, None, additions.hub)

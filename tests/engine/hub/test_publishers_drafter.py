@@ -94,6 +94,14 @@ def test_it_is_fetched_once_after_one_line(hub, local_copy, form, caplog, tmp_pa
     assert notice.startswith("Downloading") and "\n" not in notice
 
 
+def test_a_lora_gets_its_base_models(hub, tmp_path):
+    peft = pytest.importorskip("peft")
+    lora = peft.get_peft_model(tiny_lfm(), peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"]))
+    lora.peft_config["default"].base_model_name_or_path = MODEL
+    lora.save_pretrained(tmp_path / "lora", save_embedding_layers=False)
+    assert drafter_of(load(REPOSITORY, base_model=tmp_path / "lora")) == "dspark"
+
+
 @pytest.mark.parametrize("fault", ["offline", "absent", "403", "cut short", "bad json", "other layout", "other shape"])
 def test_the_context_drafts_if_it_can_not_be_used(hub, local_copy, fault, caplog, monkeypatch):
     files = hub.files(DRAFTER)
