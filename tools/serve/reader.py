@@ -36,7 +36,8 @@ class Reader:
 
     `thinking` says whether the prompt has opened the reasoning, and is None if the answer may open it itself.
     An answer is `bound` if it must be JSON or a call. In JSON, a marker is only a part of a string.
-    If the answer may make no call, the marker `barred` ends it as a stop string would.
+    If the answer may make no call, the marker `barred` ends it as a stop string would. An answer that
+    `starts_text` does not continue a turn of the prompt.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class Reader:
         bound: bool = False,
         tools: Toolset | None = None,
         barred: str | None = None,
+        starts_text: bool = True,
     ) -> None:
         self.stops = stops
         self.thinking = thinking
@@ -61,7 +63,7 @@ class Reader:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._pending = ""  # This text is kept back, as it may yet become a marker.
         self._hidden: list[_HiddenToken] = []
-        self._skips_whitespace = bool(thinking)  # Whitespace after <think> and </think> is left out.
+        self._skips_whitespace = bool(thinking) and starts_text  # Whitespace after <think> and </think> is left out.
 
     def feed(self, data: bytes, last: bool = False) -> Released:
         """Read the next bytes. With `last`, no more follow, so nothing is kept back."""

@@ -46,7 +46,9 @@ class Rules:
 
     def reader(self) -> Reader:
         bound = self.schema is not None or bool(self.tools and self.tools.required)
-        return Reader(self.stops, self.thinking, bound=bound, tools=self.tools, barred=self.barred)
+        return Reader(
+            self.stops, self.thinking, bound=bound, tools=self.tools, barred=self.barred, starts_text=self.starts_text
+        )
 
 
 def chat_rules(

@@ -1,4 +1,4 @@
-"""Tool calls and reasoning, in both syntaxes."""
+"""Tool calls and reasoning, through a running server."""
 
 import ast
 import json
@@ -11,6 +11,7 @@ from helpers import EOS
 from hypothesis import given
 from hypothesis import strategies as st
 from servers import CHAT, serve, tokenizer_with
+from templates_with_calls import TEMPLATES
 
 pytestmark = pytest.mark.slow
 
@@ -60,6 +61,11 @@ WRITTEN = {
     "lfm": '<|tool_call_start|>[weather(city="é\\"), </tool_call>", metric=True, at=[1.5, -2]), clock.now(), '
     'odd(**{"a \\"b\\")": 3})]<|tool_call_end|>',
 }
+CLOCK = ("clock.now", {})
+ONE_CALL = {
+    "json": '<tool_call>\n{"name": "clock.now", "arguments": {}}\n</tool_call>',
+    "lfm": "<|tool_call_start|>[clock.now()]<|tool_call_end|>",
+}
 VALUES = st.recursive(st.integers() | st.text('a=), ]"\\é'), st.lists, max_leaves=4)
 FORMAT = {"type": "json_schema", "json_schema": {"name": "x", "schema": SHORT}}
 
@@ -68,6 +74,7 @@ FORMAT = {"type": "json_schema", "json_schema": {"name": "x", "schema": SHORT}}
 def served(request, shared_model):
     with serve(shared_model("lfm2"), TOKENIZERS[request.param]()) as served:
         served.kind, served.written = request.param, WRITTEN["lfm" if request.param == "lfm" else "json"]
+        served.one_call = ONE_CALL["lfm" if request.param == "lfm" else "json"]
         yield served
 
 
@@ -168,3 +175,86 @@ def test_reasoning_comes_apart(served):
         assert (message.reasoning_content, message.content) == ("Hm.", '"blue"')
         message = ask(served, f"<think>Hm.</think>{served.written}", tool_choice="required", **options).message
         assert (message.reasoning_content, calls_of(message)) == ("Hm.", CALLS)
+
+
+def test_calls_that_end_the_reasoning_count(served):
+    for ending in ("", "\n", "\n</think>\n\n"):
+        choice = ask(served, f"<think>Hm.{served.one_call}{ending}")
+        assert (choice.message.reasoning_content, calls_of(choice.message)) == ("Hm.", [CLOCK])
+        assert choice.finish_reason == "tool_calls" and not choice.message.content
+    assert calls_of(ask(served, f"<think>{served.one_call}</think>{served.one_call}").message) == [CLOCK]
+    message = ask(served, f"<think>{served.one_call}? No.</think>Blue.").message
+    assert (message.reasoning_content, message.tool_calls) == (f"{served.one_call}? No.", None)
+
+
+def test_after_a_call_only_another_call_goes_on(served):
+    for gap in ("", "\n\n"):
+        assert calls_of(ask(served, served.one_call + gap + served.one_call).message) == [CLOCK] * 2
+    for ending in ("\n", "\n<b>Done", " Done."):
+        choice = ask(served, served.one_call + ending)
+        assert (calls_of(choice.message), choice.message.content, choice.finish_reason) == ([CLOCK], None, "tool_calls")
+
+
+def test_tool_choice_none_returns_no_raw_call(served):
+    choice = ask(served, f"Well.{served.one_call}", tool_choice="none", max_tokens=40)
+    assert (choice.message.content, choice.finish_reason) == ("Well.", "stop")
+    assert served.prompt_of(tools=TOOLS, tool_choice="none") == served.prompt_of()
+
+
+def test_only_a_strict_tool_answers_422_or_400(served):
+    def status(parameters, strict):
+        tool = {"type": "function", "function": {"name": "f", "parameters": parameters, "strict": strict}}
+        body = {"messages": CHAT, "tools": [tool], "tool_choice": "required", "max_tokens": 200}
+        syntax = served.server.preparer.template.syntax
+        (call,) = syntax.write([WrittenCall("f", syntax.write_arguments({"a": 0.3}))])
+        with served.saying(syntax.opening + call + syntax.closing):
+            return served.http.post("/v1/chat/completions", json=body).status_code
+
+    unchecked = {"properties": {"a": {"type": "number", "multipleOf": 0.1}}}  # In floats, 0.3 is no such multiple.
+    unenforceable = {"properties": {"a": {"type": "number"}, "b": {"type": "array", "uniqueItems": True}}}
+    assert [status(unchecked, True), status(unenforceable, True)] == [422, 400]
+    assert [status(unchecked, None), status(unenforceable, False)] == [200, 200]
+
+
+def test_thinking_off_and_a_continued_turn(served):
+    def prompt_ending(messages=CHAT, **fields):
+        body = {"chat_template_kwargs": {"think": True}} | fields
+        return served.server.preparer.tokenizer.decode(served.prompt_of(messages, extra_body=body)).rpartition("ant\n")[
+            2
+        ]
+
+    if served.kind != "plain":
+        assert prompt_ending(reasoning_effort="high") == "<think>"
+        assert prompt_ending(reasoning_effort="none") == "<think></think>\n"
+    begun = [*CHAT, {"role": "assistant", "content": "It is"}]
+    assert prompt_ending(begun, continue_final_message=True) == "It is"
+    with served.saying("It is blue."):
+        assert served.chat(begun, extra_body={"continue_final_message": True}).choices[0].message.content == " blue."
+    thinking = [*CHAT, {"role": "assistant", "reasoning_content": "It is"}]
+    with served.saying("<think>It is air.</think>Air."):
+        message = served.chat(thinking, max_tokens=40, extra_body={"continue_final_message": True}).choices[0].message
+    assert (message.reasoning_content, message.content) == (" air.", "Air.")
+    refused = {"messages": begun, "continue_final_message": True, "response_format": FORMAT}
+    assert served.http.post("/v1/chat/completions", json=refused).status_code == 400
+
+
+@pytest.mark.parametrize("name", ["xml", "listed", "bare"])
+def test_other_syntaxes_come_back_as_calls(shared_model, name):
+    tokenizer = tokenizer_with([*THINKING, "<tool_call>", "</tool_call>", "[TOOL_CALLS]"], TEMPLATES[name][0])
+    arguments = {"metric": None, "city": "12", "days": 3}
+    with serve(shared_model("lfm2"), tokenizer) as served:
+        syntax = served.server.preparer.template.syntax
+        (call,) = syntax.write([WrittenCall("weather", syntax.write_arguments(arguments))])
+        thought = "<think>Hm.</think>" if name == "xml" else ""
+        written = thought + syntax.opening + call + syntax.closing
+        for tool_choice in ("auto", "required"):
+            message = ask(served, written, tool_choice=tool_choice).message
+            assert (calls_of(message), message.content) == ([("weather", arguments)], None)
+        talk = 'Say {"name": "Ada"}.'
+        assert ask(served, thought + talk).message.content == talk
+        person = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "object"}}}
+        assert ask(served, thought + talk[4:-1], response_format=person).message.content == talk[4:-1]
+        for choice in served.chat(
+            tools=TOOLS, tool_choice="required", n=2, seed=0, temperature=2, max_tokens=120
+        ).choices:
+            assert choice.message.tool_calls
