@@ -1,11 +1,12 @@
 """The demo in a browser, as its visitors use it. It needs the `ecosystem` extra, and Chromium."""
 
+import re
 import shutil
 import time
 from types import SimpleNamespace
 
 import pytest
-from helpers import EOS, ROOT, load
+from helpers import CONFORMANCE, EOS, ROOT, load
 from PIL import Image
 from vision_models import asking, picture, stock_text
 
@@ -14,6 +15,7 @@ playwright = pytest.importorskip("playwright.sync_api")
 pytestmark = pytest.mark.outside
 
 ENDLESS = "Go on for ever."
+LONG = "Read this slowly. " + "1" * 1400
 
 
 def expect(locator):
@@ -38,6 +40,15 @@ def visit(browser, lfm, tok, port):
         if ENDLESS in tok.decode(input_ids[0]):
             draw, options["suppress_tokens"] = streamer.put_canvas, [EOS]
             streamer.put_canvas = lambda *canvas: time.sleep(0.5) or draw(*canvas)
+        if LONG in tok.decode(input_ids[0]):  # its first pass lasts until the visitor stops it, and no second follows
+            report = streamer.put_progress
+
+            def keep_reporting(*progress):
+                for _ in range(400):
+                    report(*progress)
+                    time.sleep(0.1)
+
+            streamer.put_progress = keep_reporting
         return lfm.generate(input_ids, streamer=streamer, **options)
 
     unchanged = {name: getattr(lfm, name) for name in ("self_test", "limits", "chat_inputs", "reads_images")}
@@ -51,6 +62,7 @@ def visit(browser, lfm, tok, port):
         page.goto(address)
         return page
 
+    open_page.close_server = app.close
     yield open_page
     for page in pages:
         page.close()
@@ -80,11 +92,35 @@ def test_stop_a_new_prompt_and_a_reload_each_end_a_run(visit):
         expect(other.get_by_text("The two texts match")).to_be_visible()
 
 
+def test_stop_works_while_a_prompt_is_read_and_a_lost_server_is_reported(visit):
+    page = visit()
+    ask(page, LONG, re.compile(r"has read [1-9]\d% of the prompt"))
+    expect(page.get_by_text("waits for its turn")).to_be_visible()
+    page.get_by_role("button", name="Stop").click()
+    expect(page.get_by_text("Stopped.")).to_be_visible()
+    ask(page, "Hi", "The two texts match")
+
+    ask(page, ENDLESS, "Generating")
+    visit.close_server()
+    expect(page.get_by_text("can't be reached")).to_be_visible()
+    expect(page.get_by_text("Generating")).to_have_count(0)
+
+
+def contrast_with_white(element):
+    """As WCAG defines it."""
+    colour = element.evaluate("element => getComputedStyle(element).color")
+    shares = [int(channel) / 255 for channel in re.findall(r"\d+", colour)[:3]]
+    red, green, blue = (((share + 0.055) / 1.055) ** 2.4 for share in shares)
+    return 1.05 / (0.2126 * red + 0.7152 * green + 0.0722 * blue + 0.05)
+
+
 def test_warnings_and_errors_give_their_cure_on_a_phone(visit):
     page = visit(width=375)
     page.get_by_role("spinbutton").fill("16")
     ask(page, "Hi", "The two texts match")
     expect(page.get_by_text("cut short. Raise New tokens")).to_have_count(2)
+    expect(page.get_by_text("tokens per pass").first).to_be_in_viewport()
+    assert contrast_with_white(page.get_by_text("Ctrl+Enter generates.").first) > 4.5
     upper, lower = (heading.bounding_box() for heading in page.get_by_role("heading", level=3).all())
     assert upper["x"] == lower["x"] and upper["y"] < lower["y"]
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
@@ -94,11 +130,15 @@ def test_warnings_and_errors_give_their_cure_on_a_phone(visit):
         ask(page, prompt, error)
         expect(page.get_by_role("heading", level=3)).to_have_count(0)
 
+    page.get_by_role("spinbutton").fill("")
+    ask(page, "Hi", "New tokens must be a number from 1 to 512")
+
     page.get_by_role("tab", name="JSON schema").click()
     page.get_by_role("spinbutton").last.fill("16")
-    page.get_by_role("textbox", name="Schema").fill('{"type": "string"}')
+    page.get_by_role("textbox", name="Schema").fill('{"type": "string", "maxLenght": 3}')
     ask(page, "Hi", "The two texts match")
     expect(page.get_by_text("may be filler")).to_have_count(2)
+    expect(page.get_by_text("The schema has 'maxLenght'")).to_have_count(1)
 
 
 def test_a_vision_backbone_gets_an_image_box(browser, smol, smol_stock, port, tmp_path):
@@ -150,3 +190,28 @@ def test_a_visitors_text_stays_text(lfm, tok):
     comparison.run(lfm, tok, None)
     prompt = comparison.sides[0].output.sequences[0, :-1].tolist()
     assert comparison.prompt in tok.decode(prompt) and prompt.count(EOS) == 1
+
+
+def test_the_most_new_tokens_are_not_to_be_raised(tok):
+    from diffusion_lfm.tools.demo.comparison import Side
+    from diffusion_lfm.tools.demo.views import pane
+
+    output = SimpleNamespace(finish_reasons=["length"], tokens_per_forward=1, stats={"tokens": 1, "seconds": 1})
+    assert "Raise New tokens" in pane(Side("steps", output=output), 511, tok)
+    assert "cut short. Ask for a shorter answer" in pane(Side("steps", output=output), 512, tok)
+
+
+def test_a_block_diffusion_checkpoint_gets_one_method_and_one_pane():
+    from diffusion_lfm.tools.demo.app import build
+    from diffusion_lfm.tools.demo.comparison import Comparison
+    from diffusion_lfm.tools.demo.views import verdict
+
+    model = load(ROOT, base_model=CONFORMANCE / "lfm2_diffusion")
+    tokenizer = model.default_tokenizer()
+    fields = {part["props"].get("label"): part["props"] for part in build(model, tokenizer).config["components"]}
+    assert [method for _, method in fields["Method"]["choices"]] == ["steps"] and "Schema" not in fields
+    comparison = Comparison("Hi", "steps", 8, None, baseline=False)
+    comparison.run(model, tokenizer, None)
+    (side,) = comparison.sides
+    assert side.tokens == side.output.sequences[0, -side.output.stats["tokens"] :].tolist()
+    assert "Done." in verdict(comparison)

@@ -3,13 +3,14 @@
 from argparse import Namespace
 
 from ...engine.extras import require
-from .loading import load_model
+from .loading import announce, read_model
 
 
 def run(args: Namespace) -> None:
     require("gradio", "demo")
     from ..demo.app import build
 
-    model = load_model(args)
+    model = read_model(args)
     app = build(model, model.default_tokenizer(), compiled=args.compile)
+    announce(model, args)
     app.launch(server_name=args.host, server_port=args.port)

@@ -4,6 +4,7 @@ As a Space, this folder runs alone, and loads the repository that the variable D
 modules can be imported with or without their package.
 """
 
+import json
 import os
 from collections.abc import AsyncIterator
 from contextlib import aclosing
@@ -13,19 +14,30 @@ import gradio as gr
 from transformers import AutoModel
 
 if TYPE_CHECKING or __package__:
-    from .comparison import EXACT_METHODS, Comparison
+    from .comparison import EXACT_METHODS, MAX_NEW_TOKENS, Comparison
     from .station import Seat, Station
+    from .views import notice
 else:
-    from comparison import EXACT_METHODS, Comparison
+    from comparison import EXACT_METHODS, MAX_NEW_TOKENS, Comparison
     from station import Seat, Station
+    from views import notice
 
 INTRODUCTION = """# Diffusion LFM
 One model answers your prompt twice. **Diffusion** drafts a block of tokens at once, and can commit several in one pass
-of the model. **Autoregressive** decoding, the usual way, commits one in each pass. Tokens that one pass committed share
-a colour, and grey ones are drafts.
+of the model. **Autoregressive** decoding, the usual way, commits one in each pass. The two run in turn, so that neither
+slows the other. Tokens that one pass committed share a colour, and grey ones are drafts.
 """
-METHOD_HINT = "An exact method checks its drafts, and gives the autoregressive text. An approximate one may differ."
-PROMPT = "Write a Python function that checks whether a number is prime."
+BLOCK_DIFFUSION_INTRODUCTION = """# Diffusion LFM
+This model refines a whole block of tokens over several passes, and then commits it. Grey tokens are its guesses so far.
+It has no autoregressive mode to compare with.
+"""
+METHOD_HINTS = {
+    "speculative": "has the model verify each draft, and so gives the autoregressive text",
+    "threshold": "commits the drafted tokens that seem sure enough, unverified",
+    "steps": "fills each block in a fixed number of passes, unverified",
+}
+DEFAULT_NEW_TOKENS = 256
+PROMPT = "Write a Python function that checks whether a number is prime. Give only the code."
 JSON_PROMPT = "Give JSON for this person: Ada Lovelace, aged 36, lives in London."
 SCHEMA = """{
   "type": "object",
@@ -33,13 +45,33 @@ SCHEMA = """{
   "required": ["name", "age", "city"],
   "additionalProperties": false
 }"""
-SHORTCUT_SCRIPT = """() => document.addEventListener("keydown", event => {
-    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
-        event.preventDefault();
-        event.stopPropagation();
-        [...document.querySelectorAll("button.generate")].find(button => button.offsetParent)?.click();
-    }
-}, true)"""
+# Gradio's own hints, buttons and tabs have too little contrast.
+STYLE = """<style>
+.gradio-container * {
+    --block-info-text-color: var(--body-text-color);
+    --body-text-color-subdued: var(--body-text-color);
+    --button-primary-background-fill: #c2410c;
+}
+.gradio-container button[role=tab] { color: var(--body-text-color) }
+</style>"""
+# Ctrl+Enter presses Generate. If the answer would then appear below the screen, the buttons move to its top.
+PAGE_SCRIPT = """() => {
+    document.addEventListener("keydown", event => {
+        if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
+            event.preventDefault();
+            event.stopPropagation();
+            [...document.querySelectorAll("button.generate")].find(button => button.offsetParent)?.click();
+        }
+    }, true);
+    document.addEventListener("click", event => {
+        const button = event.target.closest("button.generate");
+        if (button && button.getBoundingClientRect().bottom > innerHeight - 250) {
+            button.closest(".run").style.minHeight = "100vh";
+            button.scrollIntoView({block: "start"});
+        }
+    });
+}"""
+NO_ANSWER = notice("No answer came: the server failed, or can't be reached. Press Generate to try again.", "error")
 
 
 def build(model: Any, tokenizer: Any, compiled: bool | None = None) -> Any:
@@ -48,26 +80,35 @@ def build(model: Any, tokenizer: Any, compiled: bool | None = None) -> Any:
     os.environ.setdefault("GRADIO_RUN_HISTORY", "False")  # it would list our panes as raw markup
     station = Station(model, tokenizer, compiled)
     with gr.Blocks(title="Diffusion LFM", analytics_enabled=False) as app:
-        gr.Markdown(INTRODUCTION)
-        _add_tab(station, "Text", PROMPT)
-        _add_tab(station, "JSON schema", JSON_PROMPT, SCHEMA)
-        app.load(None, js=SHORTCUT_SCRIPT)
+        if model.limits.has_own_sampler:
+            gr.Markdown(BLOCK_DIFFUSION_INTRODUCTION)
+            _add_tab(station, "Text", PROMPT)
+        else:
+            gr.Markdown(INTRODUCTION)
+            _add_tab(station, "Text", PROMPT)
+            _add_tab(station, "JSON schema", JSON_PROMPT, SCHEMA)
+        gr.HTML(STYLE, padding=False)
+        app.load(None, js=PAGE_SCRIPT)
     return app
 
 
 def _add_tab(station: Station, name: str, example: str, example_schema: str | None = None) -> None:
     with gr.Tab(name):
-        fields = _add_fields(example, example_schema, station.model.reads_images)
-        with gr.Row():
-            generate_button = gr.Button("Generate", variant="primary", elem_classes="generate", scale=3, min_width=120)
-            stop_button = gr.Button("Stop", min_width=80)
-        outputs = _add_outputs()
+        fields = _add_fields(example, example_schema, station.model)
+        with gr.Column(elem_classes="run"):
+            with gr.Row():
+                generate_button = gr.Button(
+                    "Generate", variant="primary", elem_classes="generate", scale=3, min_width=120
+                )
+                stop_button = gr.Button("Stop", min_width=80)
+            outputs = _add_outputs()
 
     async def compare(
-        request: gr.Request, prompt: str, method: str, length: int, *optional_values: Any
+        request: gr.Request, prompt: str, method: str, length: float | None, *optional_values: Any
     ) -> AsyncIterator[Any]:
         values: dict[str, Any] = dict(zip(fields, (prompt, method, length, *optional_values), strict=True))
-        comparison = Comparison(prompt, method, int(length), values.get("schema"), values.get("image"))
+        baseline = not station.model.limits.has_own_sampler
+        comparison = Comparison(prompt, method, length, values.get("schema"), values.get("image"), baseline)
         async with aclosing(station.watch(Seat(request.session_hash, name), comparison)) as pages:
             async for page in pages:
                 yield page
@@ -76,26 +117,37 @@ def _add_tab(station: Station, name: str, example: str, example_schema: str | No
         station.stop(Seat(request.session_hash, name))
 
     # The station keeps the line, and not Gradio, so that a waiting visitor is told, and can stop or ask something else.
-    generate_button.click(
+    run = generate_button.click(
         compare, list(fields.values()), outputs, trigger_mode="multiple", concurrency_limit=None, show_progress="hidden"
     )
+    # This runs in the browser, so it also works when the server is gone.
+    run.failure(None, None, outputs, js=f"() => {json.dumps([NO_ANSWER, '', ''])}")
     stop_button.click(stop, queue=False, api_visibility="private")
 
 
-def _add_fields(example: str, example_schema: str | None, reads_images: bool) -> dict[str, Any]:
+def _add_fields(example: str, example_schema: str | None, model: Any) -> dict[str, Any]:
     """Add what a visitor fills in, and return the components by name."""
-    methods = [(_method_label(method), method) for method in ("speculative", "threshold", "steps")]
+    methods = _methods_of(model)
+    choices = [(_method_label(method), method) for method in methods]
+    method_hint = " ".join(f"**{method}** {METHOD_HINTS[method]}." for method in methods)
     fields = {"prompt": gr.Textbox(example, label="Prompt", info="Ctrl+Enter generates.", lines=2)}
     with gr.Row():
-        fields["method"] = gr.Radio(methods, value="speculative", label="Method", info=METHOD_HINT, min_width=280)
-        fields["length"] = gr.Slider(16, 512, value=128, step=16, label="New tokens", min_width=280)
+        fields["method"] = gr.Radio(choices, value=methods[0], label="Method", info=method_hint, scale=3, min_width=280)
+        # Gradio raises where a value is missing or out of its bounds, so the comparison checks this one.
+        fields["length"] = gr.Number(DEFAULT_NEW_TOKENS, label="New tokens", info=f"At most {MAX_NEW_TOKENS}.")
     if example_schema:
         fields["schema"] = gr.Textbox(example_schema, label="Schema", lines=6)
-    if reads_images:
+    if model.reads_images:
         # With no image_mode, Gradio passes the file on as it came.
         sources = ["upload", "clipboard"]
         fields["image"] = gr.Image(label="Image", type="filepath", image_mode=None, sources=sources, height=240)
     return fields
+
+
+def _methods_of(model: Any) -> list[str]:
+    if model.limits.has_own_sampler:
+        return ["steps"]
+    return ["speculative"] if model.limits.kind == "foreign" else list(METHOD_HINTS)  # the others need a denoiser
 
 
 def _method_label(method: str) -> str:

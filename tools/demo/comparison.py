@@ -1,5 +1,6 @@
 """One press of Generate: a prompt is decoded twice on a worker thread, while the page looks on and may stop it."""
 
+import warnings
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from threading import Event
@@ -11,6 +12,7 @@ else:
     from recorder import Frame, Recorder
 
 EXACT_METHODS = ("speculative", "autoregressive")
+MAX_NEW_TOKENS = 512
 MAX_CHARACTERS = 100_000  # checked before tokenising, which takes memory and the other visitors' time
 
 
@@ -21,6 +23,7 @@ class Side:
     method: str
     frame: Frame = field(default_factory=lambda: Frame(0, []))
     output: Any = None
+    share_read: float | None = None  # of the prompt; None until this side's turn has come
 
     @property
     def tokens(self) -> list[int]:
@@ -32,42 +35,67 @@ class Side:
 
 
 class Comparison:
-    """A visitor's request, and its two `sides`: the chosen method's answer, and the autoregressive one."""
+    """A visitor's request, and its `sides`: the chosen method's answer, and the autoregressive one.
+
+    A model that can't decode autoregressively has no `baseline`, and so only the first side.
+    """
 
     def __init__(
-        self, prompt: str, method: str, max_new_tokens: int, schema: str | None, image_path: str | None = None
+        self,
+        prompt: str,
+        method: str,
+        max_new_tokens: float | None,
+        schema: str | None,
+        image_path: str | None = None,
+        baseline: bool = True,
     ) -> None:
         self.prompt = prompt
-        self.max_new_tokens = max_new_tokens
+        self.max_new_tokens = int(max_new_tokens or 0)  # an empty box gives None
         self.schema = schema
         self.image_path = image_path
-        self.sides = (Side(method), Side("autoregressive"))
+        self.sides = [Side(method), Side("autoregressive")] if baseline else [Side(method)]
+        self.schema_warnings: list[str] = []
         self.started = Event()
         self.stopped = Event()
 
     def check(self) -> None:
         """Refuse what can be refused without waiting for the model."""
         _check_text("prompt", self.prompt)
+        if not 1 <= self.max_new_tokens <= MAX_NEW_TOKENS:
+            raise ValueError(f"New tokens must be a number from 1 to {MAX_NEW_TOKENS}. Fill one in.")
         if self.schema is not None:
             _check_text("schema", self.schema)
 
     def run(self, model: Any, tokenizer: Any, compiled: bool | None) -> None:
-        """Fill in both sides. This raises CancelledError at the first pass after `stopped` is set."""
+        """Fill in the sides. This raises CancelledError at the first pass after `stopped` is set."""
         self.started.set()
         images = [model.read_image(self.image_path, "The image")] if self.image_path else []
         inputs = model.chat_inputs([{"role": "user", "content": self.prompt}], images, tokenizer)
         self._check_fits(inputs["input_ids"].shape[1], model.limits.context)
+        options = {"max_new_tokens": self.max_new_tokens, "json_schema": self.schema, "compile": compiled}
         for side in self.sides:  # they run in turn, because at the same time each would slow the other
-            side.output = model.generate(
-                **inputs,
-                method=side.method,
-                max_new_tokens=self.max_new_tokens,
-                json_schema=self.schema,
-                compile=compiled,
-                tokenizer=tokenizer,
-                streamer=self._recorder(side),
-                return_dict_in_generate=True,
-            )
+            self._raise_if_stopped()
+            side.share_read = 0.0
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.filterwarnings("always", "json_schema")
+                side.output = model.generate(
+                    **inputs,
+                    **options,
+                    method=side.method,
+                    tokenizer=tokenizer,
+                    streamer=self._recorder(side),
+                    return_dict_in_generate=True,
+                )
+            self._sort_out(caught)
+
+    def _sort_out(self, caught: list[warnings.WarningMessage]) -> None:
+        """Keep the warnings about the schema for the visitor, and pass the others on."""
+        self.schema_warnings = []
+        for warning in caught:
+            if str(warning.message).startswith("json_schema"):
+                self.schema_warnings.append(str(warning.message))
+            else:
+                warnings.warn(warning.message, stacklevel=1)
 
     def _check_fits(self, prompt_length: int, context: int | None) -> None:
         if context and prompt_length + self.max_new_tokens > context:
@@ -78,11 +106,18 @@ class Comparison:
 
     def _recorder(self, side: Side) -> Recorder:
         def show(frame: Frame) -> None:
-            if self.stopped.is_set():
-                raise CancelledError
+            self._raise_if_stopped()
             side.frame = frame
 
-        return Recorder(show)
+        def show_reading(share: float) -> None:
+            self._raise_if_stopped()
+            side.share_read = share
+
+        return Recorder(show, show_reading)
+
+    def _raise_if_stopped(self) -> None:
+        if self.stopped.is_set():
+            raise CancelledError
 
 
 def _check_text(name: str, text: str) -> None:

@@ -17,10 +17,11 @@ class Frame(NamedTuple):
 
 
 class Recorder:
-    """Calls `show` with a new frame after each pass."""
+    """Calls `show` with a new frame after each pass, and before that `show_reading` with the prompt's share so far."""
 
-    def __init__(self, show: Callable[[Frame], None]) -> None:
+    def __init__(self, show: Callable[[Frame], None], show_reading: Callable[[float], None]) -> None:
         self._show = show
+        self._show_reading = show_reading
         self._has_seen_prompt = False
         self._answer: list[int] = []
         self._frame = Frame(0, [])
@@ -29,6 +30,9 @@ class Recorder:
         if self._has_seen_prompt:
             self._answer += value.tolist()
         self._has_seen_prompt = True
+
+    def put_progress(self, read: int, total: int) -> None:
+        self._show_reading(read / total)
 
     def put_canvas(self, tokens: list[int], committed: list[bool]) -> None:
         all_tokens = self._answer + tokens

@@ -9,10 +9,10 @@ import gradio as gr
 
 if TYPE_CHECKING or __package__:
     from .comparison import Comparison
-    from .views import notice, pane, verdict
+    from .views import in_visitors_terms, notice, pane, verdict
 else:
     from comparison import Comparison
-    from views import notice, pane, verdict
+    from views import in_visitors_terms, notice, pane, verdict
 
 REDRAW_SECONDS = 0.1
 
@@ -52,7 +52,7 @@ class Station:
                 await asyncio.sleep(REDRAW_SECONDS)
             yield self._last_page(seat, comparison, job)
         except (ValueError, TypeError, RuntimeError, ImportError) as error:
-            yield notice(str(error), "error"), "", ""
+            yield notice(in_visitors_terms(str(error)), "error"), "", ""
         finally:  # this also runs when Gradio closes the generator because the visitor has left
             comparison.stopped.set()
             if job:
@@ -75,5 +75,5 @@ class Station:
         return "Generating..." if comparison.sides[0].frame.number else "Reading the prompt..."
 
     def _page(self, comparison: Comparison, status: str) -> tuple[str, ...]:
-        panes = [pane(side, self._tokenizer) for side in comparison.sides]
-        return status, *panes
+        panes = [pane(side, comparison.max_new_tokens, self._tokenizer) for side in comparison.sides]
+        return status, panes[0], "".join(panes[1:])
