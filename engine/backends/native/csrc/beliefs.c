@@ -122,7 +122,10 @@ static void weigh_piece(const void *argument, int64_t row, int thread) {
     const float sharpness = 1 / job->beliefs->temperature;
     float *row_weights = job->weights + row * count;
     vec totals = {0};
+    /* The last product has pushed the scores out of the cache, so each row asks for the next one's. */
+    const float *next_scores = row + 1 < job->beliefs->rows ? scores + job->beliefs->stride : scores;
     for (int64_t token = 0; token < count; token += LANES) {
+        __builtin_prefetch(next_scores + token);
         const vec weights = weights_of((load_scores(scores + token, count - token) - largest) * sharpness);
         store_partial(row_weights + token, weights, count - token);
         totals += weights;
