@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...disk_cache import MIN_CACHED_PARAMETERS, Entry, digest
+from ...disk_cache import Entry, digest
 from ...model.backbone import Backbone
 from ...model.batch import Batch, CanvasNoise, ForwardOutput
 from ...model.conditioning import find_modulation
-from ...model.description import Description, Layer, Projection, describe, obstacle
+from ...model.description import Description, Projection, describe, obstacle
 from ...model.memory import MappedFiles, trim_heap
-from ...model.rotary import Rotary
 from ..base import Backend, PassCosts
 from ..layers import Probe
 from ..ops import Function, Ops
@@ -125,15 +124,6 @@ class NativeBackend(Backend):
     def running(self) -> Iterator[None]:
         with super().running(), own_the_cores():
             yield
-
-    def drafting_ops(self, weights: int) -> NativeOps:
-        """A drafter that is large enough for its memory traffic to matter is held in 8 bits."""
-        if weights < MIN_CACHED_PARAMETERS:
-            return self.ops
-        return NativeOps(Builder(Packer(self.kernels), rounding=True))
-
-    def stack(self, layers: Sequence[Layer], rotary: Rotary, ops: NativeOps) -> NativeStack:
-        return NativeStack(ops.builder, layers, rotary)
 
     def forward(self, batch: Batch, probe: Probe | None = None) -> ForwardOutput:
         stack = self._stack

@@ -11,14 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...model.batch import ROOT, Batch, Layout
+from ...model.batch import ROOT, Batch
 from ...model.cache import KVPool
 from ...model.description import Convolution, Experts, Layer
 from ...model.rotary import Rotary
 from . import abi
 from .angles import AngleCache
 from .builder import Builder, attention_shapes, expect, rotary_kinds
-from .kernels import rows_for_c
 
 _INT64_BYTES = 8
 
@@ -118,15 +117,6 @@ class NativeStack:
         described.angles = ctypes.addressof(angles.structs)
         described.kept_alive = (numbers, all_kv_slots, stores, angles)
         return described
-
-    def __call__(self, x: Tensor, layout: Layout) -> tuple[Tensor]:
-        """Run a drafter's layers, which have no convolutions, on [rows, hidden]."""
-        assert layout.batch and not self.convolutions
-        described = self.describe(layout.batch)
-        x = rows_for_c(x, self.hidden).clone()
-        expect("the number of rows", len(x), described.rows)
-        self.builder.kernels.call("run_stack", self.struct, described, x.data_ptr())
-        return (x,)
 
     @contextmanager
     def probing(self, described: Any, look: Callable[[int, int, Tensor], Tensor]) -> Iterator[None]:
