@@ -37,6 +37,8 @@ static Reading random_reading(const Model *model, Sequence *sequence) {
     const int64_t trunk = below(rows);
     Reading reading = {sequence,        rows, kind == 0 ? 1 + below(rows) : 0, below(2) * below(rows), {0},
                        NEW(Node, rows), NULL};
+    const int64_t hidden = model->design.hidden;
+    const float *noisy_modulation = model->design.conditioned ? floats(3 * hidden, 0, 0.2) : NULL;
     EACH (i, rows) {
         reading.parents[i] = kind < 2 || i < trunk || below(3) ? i - 1 : below(i + 1) - 1;
         const Node *parent = reading.parents[i] == ROOT ? sequence->last : reading.nodes + reading.parents[i];
@@ -45,9 +47,29 @@ static Reading random_reading(const Model *model, Sequence *sequence) {
                                   .token = token,
                                   .position = parent ? parent->position + 1 : 0,
                                   .silent = i < reading.silent};
-        if (token < MASK) reading.nodes[i].embedding = floats(model->design.hidden, 0, 1);
+        if (token < MASK) reading.nodes[i].embedding = floats(hidden, 0, 1);
+        const int is_noisy = noisy_modulation && i >= rows - reading.canvas;
+        reading.nodes[i].modulation = is_noisy ? noisy_modulation : model->clean_modulation;
+        if (is_noisy) reading.nodes[i].feedback = floats(hidden, 0, 1);
     }
     return reading;
+}
+
+static void describe_conditioning(const Model *model, const Reading *readings, Batch *batch) {
+    const int64_t hidden = model->design.hidden;
+    int64_t canvas_rows = 0;
+    EACH (s, batch->segment_count) canvas_rows += readings[s].canvas;
+    float *feedback = NEW(float, (canvas_rows * hidden));
+    float *modulations = NEW(float, (1 + batch->segment_count) * 3 * hidden);
+    batch->feedback = feedback;
+    batch->modulations = memcpy(modulations, model->clean_modulation, 3 * hidden * sizeof(float));
+    EACH (s, batch->segment_count)
+        EACH (i, readings[s].canvas) {
+            const Node *node = readings[s].nodes + readings[s].rows - readings[s].canvas + i;
+            memcpy(modulations + (1 + s) * 3 * hidden, node->modulation, 3 * hidden * sizeof(float));
+            memcpy(feedback, node->feedback, hidden * sizeof(float));
+            feedback += hidden;
+        }
 }
 
 static Batch describe(const Model *model, const Reading *readings, int64_t count) {
@@ -97,6 +119,7 @@ static Batch describe(const Model *model, const Reading *readings, int64_t count
     batch.embeddings = embeddings;
     batch.conv_tails = tails;
     batch.conv_inputs = NEW(float, model->convolutions *(count * tail + batch.rows * hidden));
+    if (model->design.conditioned) describe_conditioning(model, readings, &batch);
     return batch;
 }
 
@@ -139,6 +162,7 @@ static void compare(const Model *model, const Reading *reading) {
     for (const Node *node = reading->nodes; node < reading->nodes + reading->rows; node++)
         EACH (k, (d->format < Q8_0 ? STATES : 1) * d->hidden) {
             const int silent = node->silent && k >= (STATES - 1) * d->hidden;
+            if (silent && d->conditioned) continue;
             const double wanted = silent ? 0 : node->states[k];
             const double allowed = silent || k < d->hidden ? 0 : (d->half ? 5e-3 : 1e-4) * (1 + fabs(wanted));
             REQUIRE(fabs(node->computed[k] - wanted) <= allowed, "%s of %d, position %d, float %d: %g is not %g",
@@ -196,6 +220,8 @@ static const Design designs[] = {
      .chosen = 4, .half = 1},
     {"ana", F32, .hidden = 19, .heads = 4, .kv_heads = 2, .dim = 8, .pairs = 4},
     {"nan", BF16, .hidden = 23, .heads = 2, .kv_heads = 1, .dim = 10, .pairs = 5, .by_row = 1, .extras = 1},
+    {"cac", F32, .hidden = 29, .heads = 2, .kv_heads = 1, .dim = 8, .pairs = 4, .kernel = 3, .conditioned = 1},
+    {"aca", BF16, .hidden = 18, .heads = 2, .kv_heads = 2, .dim = 6, .pairs = 3, .kernel = 3, .conditioned = 1},
 };
 
 void check_forests(void) {
@@ -221,6 +247,7 @@ void check_forests(void) {
             if (sequences[s].length) read_again(model, sequences + s);
         release();
     }
+    check_beliefs();
 }
 
 /* With `change` made to a sound batch of two chains, a pass gives `fault`, and has written nothing. */

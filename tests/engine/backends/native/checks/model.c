@@ -68,6 +68,10 @@ Model *random_model(Design design) {
     model->angles = (Angles){.table = angle_table(POSITIONS, d->pairs), .length = POSITIONS, .pairs = d->pairs};
     model->backbone.embedding = (Embedding){.table = model->table.p, .mask = floats(hidden, 0, 1)};
     model->backbone.stack = (Stack){.layers = model->layers, .depth = DEPTH, .hidden = hidden};
+    if (d->conditioned) {
+        model->backbone.stack.layer_offsets = floats(DEPTH * 3 * hidden, 0, 0.2);
+        model->clean_modulation = floats(3 * hidden, 0, 0.2);
+    }
     model->backbone.norm = (Norm){.enabled = 1, .weight = floats(hidden, 1, 0.3), .eps = 0.03};
     return model;
 }
@@ -170,6 +174,28 @@ static void add_block(double *x, double *y, int64_t hidden, Norm norm) {
     EACH (k, hidden) x[k] += y[k];
 }
 
+/* Part 0 of a modulation is the scale, part 1 the shift, and part 2 the gate. */
+static double modulation_at(const Model *model, int64_t depth, const Node *node, int part, int64_t k) {
+    const int64_t hidden = model->design.hidden;
+    return node->modulation[part * hidden + k] + model->backbone.stack.layer_offsets[(3 * depth + part) * hidden + k];
+}
+
+static void modulate_node(const Model *model, int64_t depth, Node *node) {
+    const int64_t hidden = model->design.hidden;
+    node->layer_input = memcpy(NEW(double, hidden), node->x, hidden * sizeof(double));
+    EACH (k, hidden)
+        node->x[k] =
+            node->x[k] * (1 + modulation_at(model, depth, node, 0, k)) + modulation_at(model, depth, node, 1, k);
+    node->modulated_input = memcpy(NEW(double, hidden), node->x, hidden * sizeof(double));
+}
+
+static void gate_node(const Model *model, int64_t depth, Node *node) {
+    EACH (k, model->design.hidden) {
+        const double update = node->x[k] - node->modulated_input[k];
+        node->x[k] = node->layer_input[k] + (1 + modulation_at(model, depth, node, 2, k)) * update;
+    }
+}
+
 void read_nodes(const Model *model, Node *nodes, int64_t count, int64_t canvas) {
     const int64_t hidden = model->design.hidden;
     int64_t features = 0;
@@ -178,11 +204,13 @@ void read_nodes(const Model *model, Node *nodes, int64_t count, int64_t canvas) 
         node->x = NEW(double, hidden);
         node->states = NEW(double, (STATES * hidden));
         EACH (k, hidden) node->x[k] = node->token < 0 ? row[k] : model->table.weights[node->token * hidden + k];
+        EACH (k, node->feedback ? hidden : 0) node->x[k] = (float)node->x[k] + node->feedback[k];
     }
     EACH (depth, DEPTH) {
         const Layer *layer = model->layers + depth;
         for (Node *node = nodes; node < nodes + count; node++) {
             if (layer->is_feature_layer) memcpy(node->states + features * hidden, node->x, hidden * sizeof(double));
+            if (node->modulation) modulate_node(model, depth, node);
             node->mixed[depth] = NEW(double, layer->into.outputs);
             apply(&model->weights[depth].into, 0, node->x, node->mixed[depth], NULL);
             if (layer->mixer == MIXER_ATTENTION)
@@ -196,6 +224,7 @@ void read_nodes(const Model *model, Node *nodes, int64_t count, int64_t canvas) 
             add_block(node->x, y, hidden, layer->after_mixer);
             feed_forward_at(model, depth, node->x, y);
             add_block(node->x, y, hidden, layer->after_feed_forward);
+            if (node->modulation) gate_node(model, depth, node);
         }
     }
     for (Node *node = nodes; node < nodes + count; node++) {

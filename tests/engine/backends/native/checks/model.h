@@ -19,7 +19,8 @@ typedef struct {
     int64_t chosen;
     int half; /* If set, keys and values are stored in fp16. */
     int by_row;
-    int extras; /* If set, there are biases, gates, and norms of heads and of the blocks' outputs. */
+    int extras;      /* If set, there are biases, gates, and norms of heads and of the blocks' outputs. */
+    int conditioned; /* If set, layers are modulated, and a canvas has feedback. */
 } Design;
 
 typedef struct {
@@ -40,6 +41,7 @@ typedef struct {
     Angles angles;
     void *stores[DEPTH];
     int64_t convolutions;
+    const float *clean_modulation; /* [3][hidden], or NULL. It is for the tokens outside a canvas. */
 } Model;
 
 /* All layers but the second are feature layers. */
@@ -52,8 +54,12 @@ typedef struct Node {
     int64_t token;
     int64_t position;
     int64_t silent;
-    const float *embedding; /* For a token below MASK. */
+    const float *embedding;  /* For a token below MASK. */
+    const float *modulation; /* [3][hidden], or NULL. */
+    const float *feedback;   /* [hidden], or NULL. */
     double *x;
+    double *layer_input;
+    double *modulated_input;
     double *mixed[DEPTH]; /* Queries, keys and values, or a convolution's three parts. */
     double *states;
     const float *computed; /* the engine's states */
@@ -61,3 +67,6 @@ typedef struct Node {
 
 /* Read new nodes, of which the last `canvas` also see each other. */
 void read_nodes(const Model *model, Node *nodes, int64_t count, int64_t canvas);
+
+/* What follows a pass of uniform diffusion. `check_forests` calls it. */
+void check_beliefs(void);
