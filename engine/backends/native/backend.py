@@ -1,6 +1,5 @@
 """The native backend: a whole pass is one call into C, and a token gets the same bits whatever else is in it."""
 
-import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -26,8 +25,6 @@ from .kernels import Kernels, address, own_the_cores, rows_for_c
 from .packer import Packer
 from .sampler import NativeSampler
 from .stack import NativeStack
-
-logger = logging.getLogger("diffusion_lfm")
 
 MIN_BF12_PARAMETERS = {"avx512": 1e9}
 """For an instruction set, the active parameters from which bf16 is held in 12 bits. docs/native.md says why."""
@@ -84,8 +81,6 @@ class NativeBackend(Backend):
             if backbone.label:
                 self.identity = digest(self.kernels.build, use_bf12, identify(backbone.model, self.kernels))
                 entry = Entry("packed", backbone.label, self.identity)
-            if backbone.large and not (entry and entry.read()):
-                logger.info("Packing the weights for this CPU.")
             with Packer(self.kernels, entry, backbone.large, use_bf12) as packer:
                 self.builder = Builder(packer, squares=squares)
                 self._build(description)
