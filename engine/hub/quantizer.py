@@ -32,6 +32,7 @@ from ..model.vision import is_vision_model, with_language
 from ..model.weight_formats import Q8_0, WeightFormat
 from .assembly import install, skeleton
 from .calibration import mean_squares
+from .lora import refuse_adapter
 from .matrix_groups import EMBEDDINGS, HEAD, Group, Inventory
 from .repository_files import UnusableFileError
 from .tensor_cache import NamedTensors, cached_tensors
@@ -76,7 +77,9 @@ def quantized_copy(model: Any, precision: str, label: str = "", identity: Any = 
     config.tie_word_embeddings = model.lm_head.weight is decoder.embed_tokens.weight
     tensors = decoder.state_dict() | {HEAD: model.lm_head.weight}
     quantized = Quantizer(config, lambda: tensors, label, identity).model(precision)
-    return with_language(model, quantized).requires_grad_(False)
+    vision_model = with_language(model, quantized)
+    vision_model.load_adapter = refuse_adapter
+    return vision_model.requires_grad_(False)
 
 
 class Quantizer:
