@@ -49,10 +49,6 @@ def unsupported(feature: str) -> GGUFError:
     )
 
 
-def is_gguf(name: str | Path) -> bool:
-    return str(name).lower().endswith(".gguf")
-
-
 def split_names(name: str) -> list[str]:
     """Name all the splits that one belongs to, as llama-gguf-split does. A whole file's name gives only itself."""
     match = _SPLIT_NAME.fullmatch(name)

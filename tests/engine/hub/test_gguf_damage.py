@@ -5,6 +5,7 @@ import tracemalloc
 from collections import Counter
 from random import Random
 
+import gguf_fuzz
 import numpy as np
 import pytest
 import torch
@@ -136,3 +137,9 @@ def test_a_fuzzed_header_is_refused_or_runs(tmp_path, kind):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert outcomes["refused"] > trials / 2 and outcomes["ran"] > trials / 30 and peak < 20 << 20
+
+
+def test_fuzzed_values_are_refused_or_run(tmp_path):
+    sound_files = gguf_fuzz.originals(tmp_path)
+    outcomes = Counter(gguf_fuzz.trial(sound_files, tmp_path, seed) for seed in range(100))
+    assert outcomes["refused"] > 30 and outcomes["ran"] > 10

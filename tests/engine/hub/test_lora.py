@@ -14,7 +14,8 @@ from diffusion_lfm.engine.hub.recognition import is_repository
 from helpers import PROMPT, ROOT, load, new_tokens, python, run, save_backbone, tiny_backbone, tiny_tokenizer
 from mock_hub import TOKEN, MockHub
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from vision_models import save_with_processor
 
 peft = pytest.importorskip("peft")
 pytestmark = [pytest.mark.cpu, pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -131,6 +132,20 @@ def test_a_quantised_lora_is_merged_once_and_again_when_it_changes(repository, l
     assert not torch.equal(load(repository, quantize="int4")(TEXT).logits, first)
     change_config(copied, lora_alpha=16)
     assert not torch.equal(start(), first)
+
+
+def test_a_vision_model(tmp_path):
+    pytest.importorskip("PIL")
+    save_with_processor(tmp_path / "base")
+    plain = AutoModelForImageTextToText.from_pretrained(tmp_path / "base")
+    lora = save_lora(plain, tmp_path / "lora")  # This leaves `plain` with the LoRA in it.
+    model = load(ROOT, base_model=lora)
+    torch.testing.assert_close(model(TEXT).logits, plain(TEXT).logits, atol=1e-4, rtol=1e-4)
+    assert model.default_processor().image_processor and run(model).stats["path"] == "compiled"
+    quantized = load(ROOT, base_model=lora, quantize="int8")
+    assert torch.equal(quantized(TEXT).logits, model.quantize("int8")(TEXT).logits)
+    with pytest.raises(ValueError, match=THE_WAY):
+        quantized.backbone.load_adapter(lora)
 
 
 def test_its_own_tokenizer_and_generation_config_count(repository, lora, tmp_path):
