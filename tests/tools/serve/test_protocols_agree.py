@@ -139,6 +139,7 @@ def test_a_last_turn_by_the_assistant_is_continued(served, lfm, tok):
     assert Chat(served).ask(Question(history=[begun])).content != expected
     for kind in (Anthropic, Ollama):
         assert kind(served).ask(Question(history=[begun])).content == expected
+        assert kind(served).ask(Question(history=[begun | {"content": ""}])) == kind(served).ask(Question())
 
 
 @every_client

@@ -13,7 +13,7 @@ from pydantic import Field
 from ...errors import ApiError
 from ...request import Conversation, Image, RawPrompt, Request, Turn
 from ..bodies import MAX_TOOLS, Alternatives, Object, SamplingFields, ScopeFields, Stops, Unsupported, refused
-from ..openai.requests import MessageCall, Tool
+from ..openai.requests import Effort, MessageCall, Tool
 from ..turns import Part, ends_in_open_answer, lift_result_images
 
 
@@ -61,13 +61,13 @@ class CommonBody(ScopeFields):
     stream: bool = True
     format: Literal["", "json"] | dict[str, Any] = ""
     options: Options = Options()
-    think: bool | Literal["low", "medium", "high", "max"] | None = None
+    think: bool | Effort | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
 
     @property
     def _thinking(self) -> bool | None:
-        return None if self.think is None else bool(self.think)
+        return None if self.think is None else self.think not in (False, "none")
 
     @property
     def _schema(self) -> dict[str, Any] | None:
