@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...engine.decode.method import Engine
+from ..summary import precision
 from .spelling import THINK
 
 
@@ -30,7 +31,7 @@ def read_card(model: Any, engine: Engine, context: int, max_new_tokens: int) -> 
         name=str(model.config.base_model_name_or_path),
         created=int(time.time()),
         architecture=model.backbone.config.model_type,
-        precision=model.config.quantize or str(model.dtype).removeprefix("torch."),
+        precision=precision(model),
         weight_bytes=engine.backend.weight_bytes(),
         context=context,
         max_new_tokens=min(max_new_tokens, context - 1),

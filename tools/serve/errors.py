@@ -19,7 +19,7 @@ class ApiError(Exception):
 
     def renamed(self, param_names: Mapping[str, str]) -> "ApiError":
         """The same error, with its parameter called what the client's protocol calls it."""
-        if self.param not in param_names:
+        if self.param is None or self.param not in param_names:
             return self
         param = param_names[self.param]
         return ApiError(str(self).replace(f"{self.param}: ", f"{param}: ", 1), param, self.status, self.code)

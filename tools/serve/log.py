@@ -11,7 +11,7 @@ logger = logging.getLogger("diffusion_lfm.serve")
 
 
 def show_log() -> None:
-    """Write the lines to stderr, unless the program that hosts the server has a place for them."""
+    """Write the lines to stderr, unless the command or another host of the server has a place for them."""
     logger.setLevel(logging.INFO)
     if not logger.hasHandlers():
         handler = logging.StreamHandler()
@@ -20,11 +20,10 @@ def show_log() -> None:
 
 
 def log_start(host: str, port: int, server: "Server") -> None:
-    card = server.card
     logger.info(
-        f"Serving {card.name} to OpenAI's, Anthropic's and Ollama's clients on {host}, port {port}: "
-        f"{server.limits.max_running} answers at once, a context of {card.context:,} tokens, "
-        f"{server.budgets.kv_cache >> 20:,} MiB for the KV cache."
+        f"Serving OpenAI's, Anthropic's and Ollama's protocols on {host}, port {port}: up to "
+        f"{server.limits.max_running} answers at once, {server.card.context:,} tokens for each with its prompt, "
+        f"and {server.budgets.kv_cache >> 20:,} MiB for the KV cache."
     )
 
 

@@ -9,6 +9,7 @@ from ...engine.decode.budget import MemoryBudget
 from ...engine.decode.options import Options
 from ...engine.decode.sequence import Sequence
 from ...engine.model.vision import EncodedPrompts
+from ...engine.structure.scopes import schema_scope
 from ..chat import eos_ids
 from ..sampling_defaults import has_cutoff, with_default_sampling
 from .choice import Choice, spelt_out
@@ -48,6 +49,10 @@ class Preparer:
 
     def prepare(self, request: Request, scope: bytes, reservation: Reservation) -> Prepared:
         """Make `n` choices for each prompt. The reservation then covers all that they may take."""
+        with schema_scope(scope):
+            return self._prepare(request, scope, reservation)
+
+    def _prepare(self, request: Request, scope: bytes, reservation: Reservation) -> Prepared:
         prompts, rules = self._read_prompts(request, reservation)
         prepared = Prepared(request.n, request.stream, [len(prompt.ids) for prompt in prompts])
         if request.max_tokens == 0 and not request.echo:  # The prompts are only counted, however long they are.

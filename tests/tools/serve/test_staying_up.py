@@ -141,6 +141,7 @@ def test_the_command_finishes_what_is_running_on_sigterm(adapter_folder, port):
     env = os.environ | {"DIFFUSION_LFM_API_KEY": "sesame"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=env) as process:
         try:
+            assert any("Serving OpenAI's" in line and f"port {port}" in line for line in process.stdout)
             assert any(f"http://127.0.0.1:{port}" in line for line in process.stdout)
             with pytest.raises(openai.AuthenticationError):
                 connect(port).models.list()
@@ -150,5 +151,6 @@ def test_the_command_finishes_what_is_running_on_sigterm(adapter_folder, port):
             assert list(chunks)[-1].usage.completion_tokens == LONG["max_tokens"]
             log = process.communicate(timeout=60)[0]
             assert process.returncode == 0 and "Waiting for connections to close" in log and "sky" not in log
+            assert log.count("/v1/chat/completions 200: ") == 1
         finally:
             process.kill()

@@ -48,7 +48,7 @@ class MessageWriter(Writer):
         return self.header | {"content": blocks, **_ending(answer), "usage": _usage(usage)}
 
     def first_chunk(self, usage: Usage) -> str:
-        message = self.header | {"content": [], **self.ending, "usage": _usage(usage) | {"output_tokens": 0}}
+        message: Json = self.header | {"content": [], **self.ending, "usage": _usage(usage) | {"output_tokens": 0}}
         return named_event("message_start", message=message)
 
     def chunk(self, delta: Delta) -> str:
