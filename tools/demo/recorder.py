@@ -19,7 +19,7 @@ class Frame(NamedTuple):
 class Recorder:
     """Calls `show` with a new frame after each pass, and before that `show_reading` with the prompt's share so far."""
 
-    def __init__(self, show: Callable[[Frame], None], show_reading: Callable[[float], None]) -> None:
+    def __init__(self, show: Callable[[Frame], None], show_reading: Callable[[float], None] | None = None) -> None:
         self._show = show
         self._show_reading = show_reading
         self._has_seen_prompt = False
@@ -32,7 +32,8 @@ class Recorder:
         self._has_seen_prompt = True
 
     def put_progress(self, read: int, total: int) -> None:
-        self._show_reading(read / total)
+        if self._show_reading:
+            self._show_reading(read / total)
 
     def put_canvas(self, tokens: list[int], committed: list[bool]) -> None:
         all_tokens = self._answer + tokens
