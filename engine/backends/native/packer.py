@@ -208,6 +208,10 @@ class Packer:
         if len(panels) == size and self.kernels.checksum(panels) == record.checksum:
             return panels
         self._records = []
+        # Windows can't replace the payload while it is mapped. Without its manifest, the next start does not map it.
+        if self.entry:
+            with suppress(OSError):  # The disk is read-only, or another process has removed it.
+                self.entry.manifest.unlink()
         return None
 
     def _pack(self, projection: Any, weights: Sequence[Matrix]) -> Tensor:

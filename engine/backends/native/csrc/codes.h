@@ -7,13 +7,14 @@
 
 #include "formats.h"
 
-enum { QUADS = GROUP / 4 }; /* A quad is four neighbouring inputs, whose codes fill one lane with a byte each. */
+enum {
+    QUADS = GROUP / 4, /* A quad is four neighbouring inputs, whose codes fill one lane with a byte each. */
+    MAX_SPANS_IN_GROUP = 2,
+};
 
 INLINE uint32_t in_each_byte(uint32_t bits) { return bits * 0x01010101; }
 
 INLINE int spans_in_group(Format format) { return GROUP / TRAITS[format].span; }
-INLINE int spans_in_block(Format format) { return TRAITS[format].block_size / TRAITS[format].span; }
-INLINE int units_in_span(Format format) { return TRAITS[format].code_bits / spans_in_group(format); }
 
 INLINE int header_bytes(Format format) {
     return TRAITS[format].block_bytes - TRAITS[format].block_size * TRAITS[format].code_bits / 8;
@@ -84,57 +85,57 @@ INLINE void encode_group(Format format, const uint32_t quads[QUADS], uint32_t un
     }
 }
 
-/* A span is read in steps. Each step gives the quads that share some units. */
-INLINE int quads_in_step(Format format) {
-    switch (TRAITS[format].code_bits) {
-    case 8: return 1;
-    case 6: return 4;
-    default: return 2;
-    }
+/* The units of a panel block's group, as [code_bits][PANEL_VECTORS]. */
+INLINE const uvec *group_units(Format format, const uint8_t *block, int group) {
+    const uvec *units = (const uvec *)(block + PANEL_WIDTH * header_bytes(format));
+    return units + group * TRAITS[format].code_bits * PANEL_VECTORS;
 }
 
-INLINE int steps_in_span(Format format) { return TRAITS[format].span / 4 / quads_in_step(format); }
-
-/* The number within its span of a step's quad number `quad`. */
-INLINE int quad_in_span(Format format, int step, int quad) { return step + steps_in_span(format) * quad; }
-
-/* The units of a panel block's span, as [units_in_span][PANEL_VECTORS]. */
-INLINE const uvec *span_units(Format format, const uint8_t *block, int span) {
-    return (const uvec *)(block + PANEL_WIDTH * header_bytes(format)) + span * units_in_span(format) * PANEL_VECTORS;
-}
-
-/* One vector of codes, with a byte for each, for a step's quad number `quad`. */
-INLINE uvec load_codes(Format format, const uvec *units, int step, int quad, int vector) {
-    const uvec *column = units + vector;
+/* One vector of codes, with a byte for each, for quad number `quad` of a panel block's group. */
+INLINE uvec load_codes(Format format, const uint8_t *block, int group, int quad, int vector) {
+    const uvec *units = group_units(format, block, group) + vector;
     switch (TRAITS[format].code_bits) {
-    case 4: return column[step * PANEL_VECTORS] >> 4 * quad & in_each_byte(15);
+    case 4: return units[quad % 4 * PANEL_VECTORS] >> quad / 4 * 4 & in_each_byte(15);
     case 5: {
-        const uvec fifth_bits = column[4 * PANEL_VECTORS] >> step << 4 * (1 - quad) & in_each_byte(16);
-        return (column[step * PANEL_VECTORS] >> 4 * quad & in_each_byte(15)) | fifth_bits;
+        const uvec nibbles = units[quad % 4 * PANEL_VECTORS] >> quad / 4 * 4 & in_each_byte(15);
+        const uvec fifth_bits = units[4 * PANEL_VECTORS];
+        return nibbles | ((quad < 4 ? fifth_bits << (4 - quad) : fifth_bits >> (quad - 4)) & in_each_byte(16));
     }
-    case 6:
-        if (quad < 3) return column[quad * PANEL_VECTORS] & in_each_byte(63);
-        return (column[0] >> 6 & in_each_byte(3)) | (column[PANEL_VECTORS] >> 4 & in_each_byte(3 << 2)) |
-               (column[2 * PANEL_VECTORS] >> 2 & in_each_byte(3 << 4));
-    default: return column[step * PANEL_VECTORS];
+    case 6: {
+        const uvec *half = units + quad / 4 * 3 * PANEL_VECTORS;
+        if (quad % 4 < 3) return half[quad % 4 * PANEL_VECTORS] & in_each_byte(63);
+        return (half[0] >> 6 & in_each_byte(3)) | (half[PANEL_VECTORS] >> 4 & in_each_byte(3 << 2)) |
+               (half[2 * PANEL_VECTORS] >> 2 & in_each_byte(3 << 4));
+    }
+    default: return units[quad * PANEL_VECTORS];
     }
 }
 
 /* ---- Headers ----
  *
- * A panel block interleaves its headers in fields, as [field][PANEL_WIDTH].
+ * A panel block has first its headers' factors, as [factor][PANEL_WIDTH], and then their small scales likewise.
  */
 
-enum { FIELD_BYTES = 2 };
+enum { FACTOR_BYTES = 2 };
 
-/* One vector of the field at byte number `start` of the headers. */
-INLINE hvec load_field(const uint8_t *block, int start, int vector) {
-    return ((const hvec *)(block + start * PANEL_WIDTH))[vector];
+INLINE int factor_bytes(Format format) { return TRAITS[format].factors * FACTOR_BYTES; }
+
+/* A stored block starts with its factors and its small scales, except in Q6_K. */
+INLINE const uint8_t *stored_factors(Format format, const uint8_t *block) {
+    return format == Q6_K ? block + 208 : block;
 }
 
-/* One vector of the headers' byte number `index`. Its higher bits are of no use. */
-INLINE uvec load_byte(const uint8_t *block, int index, int vector) {
-    return widen_halves(load_field(block, index / 2 * 2, vector)) >> index % 2 * 8;
+INLINE const uint8_t *stored_scales(Format format, const uint8_t *block) {
+    return format == Q6_K ? block + 192 : block + factor_bytes(format);
+}
+
+INLINE hvec load_factor(const uint8_t *block, int index, int vector) {
+    return ((const hvec *)block)[index * PANEL_VECTORS + vector];
+}
+
+/* Where one vector of the small scales' byte number `index` lies. */
+INLINE const uint8_t *scale_bytes(Format format, const uint8_t *block, int index, int vector) {
+    return block + (factor_bytes(format) + index) * PANEL_WIDTH + vector * LANES;
 }
 
 /* INT4's header is a scale with a 5-bit exponent and a 5-bit fraction, and then 6 bits that say, in quarters, which
@@ -156,17 +157,17 @@ typedef struct {
 /* The header of Q4_K and Q5_K has two fp16 factors, and then 12 bytes with each span's scale and minimum in 6 bits.
  * The first four spans have theirs in the low bits of bytes 0 to 3 and 4 to 7. The others have their low nibbles in
  * bytes 8 to 11, and their top bits in what the first spans leave free. */
-INLINE Scaling load_scale_and_minimum(const uint8_t *block, int span, int vector) {
-    uvec scale = load_byte(block, 4 + span % 4, vector);
-    uvec minimum = load_byte(block, 8 + span % 4, vector);
+INLINE Scaling load_scale_and_minimum(Format format, const uint8_t *block, unsigned span, int vector) {
+    ivec scale = widen_bytes(scale_bytes(format, block, span % 4, vector));
+    ivec minimum = widen_bytes(scale_bytes(format, block, 4 + span % 4, vector));
     if (span >= 4) {
-        const uvec nibbles = load_byte(block, 12 + span % 4, vector);
-        scale = (scale >> 2 & 48) | (nibbles & 15);
-        minimum = (minimum >> 2 & 48) | (nibbles >> 4 & 15);
+        const ivec nibbles = widen_bytes(scale_bytes(format, block, 8 + span % 4, vector));
+        scale = (scale >> 2 & ~15) | (nibbles & 15);
+        minimum = (minimum >> 2 & ~15) | (nibbles >> 4 & 15);
     }
     return (Scaling){
-        .scale = from_fp16(load_field(block, 0, vector)) * to_float((ivec)scale & 63),
-        .offset = -from_fp16(load_field(block, 2, vector)) * to_float((ivec)minimum & 63),
+        .scale = from_fp16(load_factor(block, 0, vector)) * to_float(scale & 63),
+        .offset = -(from_fp16(load_factor(block, 1, vector)) * to_float(minimum & 63)),
     };
 }
 
@@ -176,16 +177,16 @@ INLINE Scaling symmetric_scaling(Format format, vec scale) {
 
 /* What the codes of a block's span mean, for one vector of rows. */
 INLINE Scaling load_scaling(Format format, const uint8_t *block, int span, int vector) {
-    const hvec first_field = load_field(block, 0, vector);
+    const hvec factor = load_factor(block, 0, vector);
     switch (format) {
-    case INT4: return (Scaling){int4_scale(first_field), -int4_scale(first_field) * int4_zero_point(first_field)};
+    case INT4: return (Scaling){int4_scale(factor), -int4_scale(factor) * int4_zero_point(factor)};
     case Q4_K:
-    case Q5_K: return load_scale_and_minimum(block, span, vector);
+    case Q5_K: return load_scale_and_minimum(format, block, span, vector);
     case Q6_K: {
-        /* The header has a signed byte for each span, and then their fp16 factor. */
-        const ivec scale = (ivec)(load_byte(block, span, vector) << 24) >> 24;
-        return symmetric_scaling(format, from_fp16(load_field(block, 16, vector)) * to_float(scale));
+        /* Each span has a signed byte, which is multiplied with the fp16 factor. */
+        const ivec scale = widen_bytes(scale_bytes(format, block, span, vector));
+        return symmetric_scaling(format, from_fp16(factor) * to_float(scale));
     }
-    default: return symmetric_scaling(format, from_fp16(first_field));
+    default: return symmetric_scaling(format, from_fp16(factor));
     }
 }

@@ -19,7 +19,7 @@ typedef struct {
     int block_bytes;
     int unit_bytes;
     int code_bits;    /* It is 0 for floats. */
-    int header_start; /* Where the header lies in a block as files store it. */
+    int factors;      /* A header has so many 16-bit numbers. Its other bytes are small scales for the spans. */
     int span;         /* So many neighbouring weights share a scale and an offset: a group, or half of one. */
     int centre;       /* A product subtracts this from each code. Codes of 5 or 6 bits need that to keep sums small. */
     int symmetric;    /* If set, the code `centre` always stands for zero, so that a product needs no offset. */
@@ -28,18 +28,18 @@ typedef struct {
 /* Each use of this table defines ROW, and so gets a piece of code for every format. */
 /* clang-format off */
 #define EACH_FORMAT(ROW)                                                                                               \
-    /*  name  block_size  block_bytes  unit_bytes  code_bits  header_start  span  centre  symmetric */                 \
-    ROW(F32,  32,         128,         4,          0,         0,            32,   0,      1)                           \
-    ROW(F16,  32,         64,          2,          0,         0,            32,   0,      1)                           \
-    ROW(BF16, 32,         64,          2,          0,         0,            32,   0,      1)                           \
-    ROW(BF12, 32,         48,          2,          0,         0,            32,   0,      1)                           \
-    ROW(Q8_0, 32,         34,          4,          8,         0,            32,   0,      1)                           \
-    ROW(Q4_0, 32,         18,          4,          4,         0,            32,   8,      1)                           \
-    ROW(INT4, 32,         18,          4,          4,         0,            32,   0,      0)                           \
-    ROW(Q5_0, 32,         22,          4,          5,         0,            32,   16,     1)                           \
-    ROW(Q4_K, 256,        144,         4,          4,         0,            32,   0,      0)                           \
-    ROW(Q5_K, 256,        176,         4,          5,         0,            32,   16,     0)                           \
-    ROW(Q6_K, 256,        210,         4,          6,         192,          16,   32,     1)
+    /*  name  block_size  block_bytes  unit_bytes  code_bits  factors  span  centre  symmetric */                      \
+    ROW(F32,  32,         128,         4,          0,         0,       32,   0,      1)                                \
+    ROW(F16,  32,         64,          2,          0,         0,       32,   0,      1)                                \
+    ROW(BF16, 32,         64,          2,          0,         0,       32,   0,      1)                                \
+    ROW(BF12, 32,         48,          2,          0,         0,       32,   0,      1)                                \
+    ROW(Q8_0, 32,         34,          4,          8,         1,       32,   0,      1)                                \
+    ROW(Q4_0, 32,         18,          4,          4,         1,       32,   8,      1)                                \
+    ROW(INT4, 32,         18,          4,          4,         1,       32,   0,      0)                                \
+    ROW(Q5_0, 32,         22,          4,          5,         1,       32,   16,     1)                                \
+    ROW(Q4_K, 256,        144,         4,          4,         2,       32,   0,      0)                                \
+    ROW(Q5_K, 256,        176,         4,          5,         2,       32,   16,     0)                                \
+    ROW(Q6_K, 256,        210,         4,          6,         1,       16,   32,     1)
 /* clang-format on */
 
 #define TRAITS_ROW(format, ...) [format] = {__VA_ARGS__},

@@ -42,15 +42,18 @@ INLINE void pack_floats(Format format, const uint8_t *block, int64_t row, uint8_
 }
 
 INLINE void pack_integers(Format format, const uint8_t *block, int64_t row, uint8_t *panel_block) {
-    const uint8_t *header = block + TRAITS[format].header_start;
-    for (int start = 0; start < header_bytes(format); start += FIELD_BYTES)
-        memcpy(panel_block + start * PANEL_WIDTH + row * FIELD_BYTES, header + start, FIELD_BYTES);
+    for (int start = 0; start < factor_bytes(format); start += FACTOR_BYTES)
+        memcpy(panel_block + start * PANEL_WIDTH + row * FACTOR_BYTES, stored_factors(format, block) + start,
+               FACTOR_BYTES);
+    uint8_t *scales = (uint8_t *)scale_bytes(format, panel_block, 0, 0) + row;
+    for (int i = 0; i < header_bytes(format) - factor_bytes(format); i++)
+        scales[i * PANEL_WIDTH] = stored_scales(format, block)[i];
     for (int group = 0; group < groups_in_block(format); group++) {
         uint32_t quads[QUADS];
         uint32_t units[QUADS];
         UNROLLED (int quad = 0; quad < QUADS; quad++) quads[quad] = stored_quad(format, block, group, quad);
         encode_group(format, quads, units);
-        uint32_t *to = (uint32_t *)span_units(format, panel_block, group * spans_in_group(format)) + row;
+        uint32_t *to = (uint32_t *)group_units(format, panel_block, group) + row;
         UNROLLED (int unit = 0; unit < TRAITS[format].code_bits; unit++) to[unit * PANEL_WIDTH] = units[unit];
     }
 }
@@ -103,17 +106,17 @@ typedef struct {
     uint8_t *rows;
 } UnpackJob;
 
-/* In these two formats, a header is one field, and packing leaves the units as they are stored. */
+/* In these two formats, a header is one factor, and packing leaves the units as they are stored. */
 INLINE void unpack_row_as(Format format, const UnpackJob *job, int64_t item) {
     const int64_t blocks = block_count(job->projection);
     const Location location = locate(job->projection, job->matrix, job->chosen[item]);
     for (int64_t block = 0; block < blocks; block++) {
         const uint8_t *panel_block = location.panel + block * panel_block_bytes(format);
-        const uint32_t *units = (const uint32_t *)span_units(format, panel_block, 0) + location.row;
+        const uint32_t *units = (const uint32_t *)group_units(format, panel_block, 0) + location.row;
         uint8_t *to = job->rows + (item * blocks + block) * TRAITS[format].block_bytes;
-        memcpy(to, panel_block + location.row * FIELD_BYTES, FIELD_BYTES);
-        UNROLLED (int unit = 0; unit < units_in_span(format); unit++)
-            memcpy(to + FIELD_BYTES + unit * sizeof *units, units + unit * PANEL_WIDTH, sizeof *units);
+        memcpy(to, panel_block + location.row * FACTOR_BYTES, FACTOR_BYTES);
+        UNROLLED (int unit = 0; unit < TRAITS[format].code_bits; unit++)
+            memcpy(to + FACTOR_BYTES + unit * sizeof *units, units + unit * PANEL_WIDTH, sizeof *units);
     }
 }
 
@@ -144,23 +147,19 @@ INLINE void read_floats(Format format, const uint8_t *block, int64_t row, float 
     }
 }
 
-INLINE void read_span(Format format, const uint8_t *block, int span, int64_t row, float *weights) {
+INLINE void read_integers(Format format, const uint8_t *block, int group, int64_t row, float weights[GROUP]) {
     const int vector = row / LANES;
     const int lane = row % LANES;
-    const Scaling scaling = load_scaling(format, block, span, vector);
     int8_t codes[GROUP];
-    for (int step = 0; step < steps_in_span(format); step++) {
-        for (int quad = 0; quad < quads_in_step(format); quad++) {
-            const uint32_t four_codes = load_codes(format, span_units(format, block, span), step, quad, vector)[lane];
-            memcpy(codes + 4 * quad_in_span(format, step, quad), &four_codes, sizeof four_codes);
-        }
+    UNROLLED (int quad = 0; quad < QUADS; quad++) {
+        const uint32_t four_codes = load_codes(format, block, group, quad, vector)[lane];
+        memcpy(codes + 4 * quad, &four_codes, sizeof four_codes);
     }
-    for (int k = 0; k < TRAITS[format].span; k++) weights[k] = scaling.scale[lane] * codes[k] + scaling.offset[lane];
-}
-
-INLINE void read_integers(Format format, const uint8_t *block, int group, int64_t row, float weights[GROUP]) {
-    for (int i = 0; i < spans_in_group(format); i++)
-        read_span(format, block, group * spans_in_group(format) + i, row, weights + i * TRAITS[format].span);
+    const int span = TRAITS[format].span;
+    for (int first = 0; first < GROUP; first += span) {
+        const Scaling scaling = load_scaling(format, block, (group * GROUP + first) / span, vector);
+        for (int k = first; k < first + span; k++) weights[k] = scaling.scale[lane] * codes[k] + scaling.offset[lane];
+    }
 }
 
 INLINE void read_row_as(Format format, Location location, int64_t inputs, float *weights) {

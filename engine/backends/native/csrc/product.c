@@ -9,9 +9,10 @@
 #include "tile.h"
 
 enum {
-    MAX_SWEEP_TILES = 8,       /* The inputs of so many tiles should stay in the cache. */
+    MAX_SWEEP_TILES = 8,       /* The inputs of so many tiles of floats should stay in the cache. */
     PREFETCH_DISTANCE = 8192,  /* A lone tile fetches so many bytes ahead of itself. */
     MIN_CLAIM_BYTES = 1 << 14, /* A thread takes at least so many bytes of weights at a time. */
+    MIN_CLAIM_INPUTS = 8192,   /* A thread rounds at least so many inputs at a time. */
 };
 
 /* A few neighbouring rows of the output, which come from one matrix. */
@@ -37,6 +38,7 @@ typedef struct {
     uint8_t *tile_inputs; /* Each tile's inputs, in the layout of `tile.h`. */
     Tile *tiles;
     Sweep *sweeps;
+    const Tile **tile_of_row;
     int64_t tile_count;
     int64_t sweep_count;
 } Product;
@@ -64,7 +66,7 @@ static Projection part_of(const Projection *whole, const Part *part, int64_t fir
 
 int64_t product_bytes(const Projection *projection, int64_t rows) {
     if (!projection->part_count)
-        return tile_inputs_bytes(projection, rows) + rows * (int64_t)(sizeof(Tile) + sizeof(Sweep));
+        return tile_inputs_bytes(projection, rows) + rows * (int64_t)(sizeof(Tile) + sizeof(Sweep) + sizeof(Tile *));
     int64_t bytes = 0;
     for (int64_t i = 0; i < projection->part_count; i++) {
         const Projection part = part_of(projection, projection->parts + i, 0);
@@ -84,73 +86,51 @@ INLINE float norm_scale(const Projection *projection, const float *x) {
 
 /* ---- Step 1: the inputs ---- */
 
-/* What a dot product with these whole numbers must start from, so that it counts each code as `centre` lower. */
-INLINE uint32_t dot_start(vec inputs, int centre) {
-    if (!SHORT_SUMS) return (uint32_t)(int32_t)sum_lanes(inputs) * -centre;
-    /* The first two inputs of each quad go to the low sum, and the other two to the high one. */
-    UNROLLED (int half = LANES / 2; half >= 4; half /= 2)
-        UNROLLED (int i = 0; i < half; i++) inputs[i] += inputs[i + half];
-    const uint16_t low = (int32_t)(inputs[0] + inputs[1]) * -centre;
-    const uint16_t high = (int32_t)(inputs[2] + inputs[3]) * -centre;
-    return low | (uint32_t)high << 16;
-}
-
-/* Round a group of inputs to 8 bits, so that the largest becomes 127 or -127. */
-INLINE void round_group(Format format, const vec x[GROUP / LANES], IntegerGroup *rounded) {
-    typedef VECTOR(int8_t, LANES) SignedBytes;
-    vec magnitudes = {0};
-    UNROLLED (int i = 0; i < GROUP / LANES; i++) magnitudes = vec_max(vec_abs(x[i]), magnitudes);
-    const float largest = largest_lane(magnitudes);
-    const float factor = largest > 1e-30f ? 127 / largest : 0;
-    vec halves[2] = {{0}};
-    UNROLLED (int i = 0; i < GROUP / LANES; i++) {
-        const vec scaled = x[i] * factor;
-        ((SignedBytes *)rounded->quads)[i] = __builtin_convertvector((ivec)(scaled + ROUNDING_BIAS), SignedBytes);
-        halves[2 * i * LANES / GROUP] += round_to_nearest(scaled);
-    }
-    /* Bytes can't hold a NaN, so the scale passes it on. */
-    const float sum = sum_lanes(halves[0] + halves[1]);
-    const int finite = sum == sum;
-    rounded->scale = finite ? largest / 127 : NAN;
-    rounded->sum = rounded->scale * sum;
-    if (!finite) {
-        memset(rounded->starts, 0, sizeof rounded->starts);
-    } else if (TRAITS[format].span == GROUP) {
-        rounded->starts[0] = dot_start(halves[0] + halves[1], product_centre(format));
-    } else {
-        UNROLLED (int i = 0; i < 2; i++) rounded->starts[i] = dot_start(halves[i], product_centre(format));
+/* Load a row's group number `group`, times `scale` and the projection's gain. Beyond the row's end there are zeros. */
+INLINE void load_group(const Projection *projection, const float *x, float scale, int64_t group,
+                       vec to[GROUP_VECTORS]) {
+    UNROLLED (int i = 0; i < GROUP_VECTORS; i++) {
+        const int64_t k = group * GROUP + i * LANES;
+        vec inputs = load_partial(x + k, projection->inputs - k) * scale;
+        if (projection->gain) inputs *= load_partial(projection->gain + k, projection->inputs - k);
+        to[i] = inputs;
     }
 }
 
-static void lay_out_tile(const void *argument, int64_t item, int thread) {
+/* These write one row's groups to `to`, with room between them for the other rows of a tile of `rows` rows. */
+INLINE void lay_out_floats(const Projection *projection, const float *x, float *to, int64_t rows) {
+    const float lift = projection->format == BF12 ? power_of_two(BF12_LIFT) : 1;
+    const float scale = norm_scale(projection, x) * lift;
+    for (int64_t group = 0; group < group_count(projection); group++)
+        load_group(projection, x, scale, group, (vec *)(to + group * rows * GROUP));
+}
+
+INLINE void lay_out_integers(const Projection *projection, const float *x, IntegerGroup *to, int64_t rows) {
+    const float scale = norm_scale(projection, x);
+    const int64_t groups = group_count(projection);
+    const int spans = spans_in_group(projection->format);
+    const int centre = product_centre(projection->format);
+    for (int64_t first = 0; first < groups; first += LANES) {
+        _Alignas(CACHE_LINE) vec inputs[LANES][GROUP_VECTORS];
+        ROLLED (int i = 0; i < LANES; i++) load_group(projection, x, scale, first + i, inputs[i]);
+        round_groups(inputs, min64(LANES, groups - first), spans, centre, to + first * rows, rows);
+    }
+}
+
+static void lay_out_row(const void *argument, int64_t row, int thread) {
     const Product *product = argument;
     const Projection projection = *product->projection; /* No store can change a copy, so it stays in registers. */
-    const Tile tile = product->tiles[item];
-    const int64_t inputs = projection.inputs;
-    const int64_t padded_inputs = group_count(&projection) * GROUP;
-    const int integers = is_integer(projection.format);
-    const int64_t size = group_bytes(projection.format);
-    const float lift = projection.format == BF12 ? power_of_two(BF12_LIFT) : 1;
+    const Tile tile = *product->tile_of_row[row];
+    const float *x = source_row(product, row);
     uint8_t *tile_inputs = product->tile_inputs + tile.first_row * input_row_bytes(&projection);
-    for (int64_t r = 0; r < tile.rows; r++) {
-        const float *x = source_row(product, tile.first_row + r);
-        const float scale = norm_scale(&projection, x) * lift;
-        uint8_t *to = tile_inputs + r * size;
-        for (int64_t first = 0; first < padded_inputs; first += GROUP) {
-            vec group[GROUP / LANES];
-            UNROLLED (int i = 0; i < GROUP / LANES; i++) {
-                const int64_t k = first + i * LANES;
-                group[i] = load_partial(x + k, inputs - k) * scale;
-                if (projection.gain) group[i] *= load_partial(projection.gain + k, inputs - k);
-            }
-            if (integers) {
-                round_group(projection.format, group, (IntegerGroup *)to);
-            } else {
-                UNROLLED (int i = 0; i < GROUP / LANES; i++) ((vec *)to)[i] = group[i];
-            }
-            to += tile.rows * size;
-        }
-    }
+    void *to = tile_inputs + (row - tile.first_row) * group_bytes(projection.format);
+    if (is_integer(projection.format)) lay_out_integers(&projection, x, to, tile.rows);
+    else lay_out_floats(&projection, x, to, tile.rows);
+}
+
+/* How many rows are worth another thread's while. Floats are only copied, which is quick. */
+INLINE int64_t rows_per_claim(const Projection *projection) {
+    return is_integer(projection->format) ? ceil_div(MIN_CLAIM_INPUTS, projection->inputs) : FLOAT_TILE_ROWS;
 }
 
 /* Calibration needs the squares of the inputs. One thread adds the rows in order, so that the sums repeat exactly. */
@@ -168,16 +148,11 @@ static void add_input_squares(const Product *product, int64_t rows) {
 
 /* ---- Step 2: the panels ---- */
 
-/* A kernel is `multiply_tile`, compiled for one format and each number of rows, so that its sums fit in registers. */
-#define KERNEL_PARAMETERS                                                                                              \
-    int64_t rows, const uint8_t *panel, int64_t blocks, const uint8_t *x, vec sums[][PANEL_VECTORS],                   \
-        Prefetcher prefetcher, int64_t prefetch_advance
-#define WITH_ROWS(format, count)                                                                                       \
-    if (count <= max_tile_rows(format) && rows == count)                                                               \
-        multiply_tile(format, count, panel, blocks, x, sums, prefetcher, prefetch_advance);
+/* A kernel multiplies a panel with a tile, for one format. */
+#define WITH_ROWS(format, count) multiply_tile_if(format, count, work);
 /* clang-format off */
 #define DEFINE_KERNEL(format, ...)                                                                                     \
-    static void kernel_##format(KERNEL_PARAMETERS) {                                                                   \
+    static void kernel_##format(const TileWork *restrict work) {                                                       \
         WITH_ROWS(format, 1) WITH_ROWS(format, 2)  WITH_ROWS(format, 3)  WITH_ROWS(format, 4)                          \
         WITH_ROWS(format, 5) WITH_ROWS(format, 6)  WITH_ROWS(format, 7)  WITH_ROWS(format, 8)                          \
         WITH_ROWS(format, 9) WITH_ROWS(format, 10) WITH_ROWS(format, 11) WITH_ROWS(format, 12)                         \
@@ -186,7 +161,7 @@ static void add_input_squares(const Product *product, int64_t rows) {
 EACH_FORMAT(DEFINE_KERNEL)
 
 #define LIST_KERNEL(format, ...) [format] = kernel_##format,
-static void (*const KERNELS[FORMAT_COUNT])(KERNEL_PARAMETERS) = {EACH_FORMAT(LIST_KERNEL)};
+static void (*const KERNELS[FORMAT_COUNT])(const TileWork *) = {EACH_FORMAT(LIST_KERNEL)};
 
 /* Turn a tile's sums over BF12's codes into sums over its weights. `x` has the tile's inputs, which are lifted. */
 INLINE void apply_trailer(const Trailer *trailer, const float *x, int64_t rows, vec sums[][PANEL_VECTORS]) {
@@ -253,8 +228,9 @@ static void sweep_panel(const void *argument, int64_t item, int thread) {
         const Prefetcher prefetcher = {(uintptr_t)weights + distance, ceil_div(CACHE_LINE, sweep.tile_count)};
         prefetch_outputs(&projection, panel, y, product->y_stride, tile.rows);
 
-        vec sums[FLOAT_TILE_ROWS][PANEL_VECTORS];
-        KERNELS[projection.format](tile.rows, weights, block_count(&projection), x, sums, prefetcher, prefetch_advance);
+        _Alignas(CACHE_LINE) vec sums[MAX_TILE_ROWS][PANEL_VECTORS];
+        const TileWork work = {weights, block_count(&projection), x, tile.rows, sums, prefetcher, prefetch_advance};
+        KERNELS[projection.format](&work);
         if (projection.format == BF12)
             apply_trailer((const Trailer *)(weights + trailer_start(&projection)), (const float *)x, tile.rows, sums);
         for (int64_t r = 0; r < tile.rows; r++)
@@ -267,7 +243,8 @@ static void sweep_panel(const void *argument, int64_t item, int thread) {
 /* Cut one matrix's rows evenly into as few tiles as can hold them, and those tiles likewise into sweeps. */
 static void plan_tiles(Product *product, int64_t matrix, int64_t first_row, int64_t rows) {
     const int64_t tiles = ceil_div(rows, max_tile_rows(product->projection->format));
-    const int64_t sweeps = ceil_div(tiles, MAX_SWEEP_TILES);
+    /* A tile of integers is large enough to be a sweep of its own. */
+    const int64_t sweeps = is_integer(product->projection->format) ? tiles : ceil_div(tiles, MAX_SWEEP_TILES);
     for (int64_t i = 0; i < sweeps; i++) {
         const int64_t begin = tiles * i / sweeps;
         const int64_t end = tiles * (i + 1) / sweeps;
@@ -276,7 +253,9 @@ static void plan_tiles(Product *product, int64_t matrix, int64_t first_row, int6
     for (int64_t i = 0; i < tiles; i++) {
         const int64_t begin = rows * i / tiles;
         const int64_t end = rows * (i + 1) / tiles;
-        product->tiles[product->tile_count++] = (Tile){matrix, first_row + begin, end - begin};
+        Tile *tile = product->tiles + product->tile_count++;
+        *tile = (Tile){matrix, first_row + begin, end - begin};
+        for (int64_t row = begin; row < end; row++) product->tile_of_row[first_row + row] = tile;
     }
 }
 
@@ -287,12 +266,13 @@ static void run_product(Product product, const int64_t *ends, void *scratch) {
     product.tile_inputs = scratch;
     product.tiles = (Tile *)(product.tile_inputs + tile_inputs_bytes(projection, rows));
     product.sweeps = (Sweep *)(product.tiles + rows);
+    product.tile_of_row = (const Tile **)(product.sweeps + rows);
     int64_t first_row = 0;
     for (int64_t matrix = 0; matrix < projection->matrices; matrix++) {
         plan_tiles(&product, matrix, first_row, ends[matrix] - first_row);
         first_row = ends[matrix];
     }
-    parallel_for(lay_out_tile, &product, product.tile_count, 1);
+    parallel_for(lay_out_row, &product, rows, rows_per_claim(projection));
     const int64_t panels_per_claim = ceil_div(MIN_CLAIM_BYTES, panel_bytes(projection));
     parallel_for(sweep_panel, &product, product.sweep_count * panel_count(projection), panels_per_claim);
 }

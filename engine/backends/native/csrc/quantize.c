@@ -135,7 +135,7 @@ INLINE void encode_units(Format format, const Search *search, uvec units[QUADS])
 INLINE void write_block(Format format, uvec headers, const uvec units[QUADS], int64_t lane, uint8_t *block) {
     const uint16_t header = headers[lane];
     memcpy(block, &header, sizeof header);
-    for (int i = 0; i < units_in_span(format); i++) {
+    for (int i = 0; i < TRAITS[format].code_bits; i++) {
         const uint32_t unit = units[i][lane];
         memcpy(block + sizeof header + i * sizeof unit, &unit, sizeof unit);
     }

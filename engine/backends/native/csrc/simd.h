@@ -17,26 +17,29 @@
 #endif
 
 /* LANES is the number of floats in a vector. A product computes PANEL_VECTORS vectors of outputs at a time, for as
- * many rows as the registers can hold sums: FLOAT_TILE_ROWS or INTEGER_TILE_ROWS, by the format of the weights. */
+ * many rows as the registers can hold sums: FLOAT_TILE_ROWS if the weights are floats, and a batch for integers,
+ * which `tile.h` explains. */
 #if defined(AVX512)
 #include <immintrin.h>
 #define INSTRUCTION_SET "avx512"
-enum { LANES = 16, PANEL_VECTORS = 2, FLOAT_TILE_ROWS = 12, INTEGER_TILE_ROWS = 8 };
+enum { LANES = 16, PANEL_VECTORS = 2, FLOAT_TILE_ROWS = 12, LONE_BATCH_ROWS = 8, BATCH_ROWS = 4 };
 #define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
 #define ODD_LANES 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31
 #elif defined(AVX2)
 #include <immintrin.h>
 #define INSTRUCTION_SET "avx2"
-enum { LANES = 8, PANEL_VECTORS = 2, FLOAT_TILE_ROWS = 6, INTEGER_TILE_ROWS = 6 };
+enum { LANES = 8, PANEL_VECTORS = 2, FLOAT_TILE_ROWS = 6, LONE_BATCH_ROWS = 6, BATCH_ROWS = 4 };
+#define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14
+#define ODD_LANES 1, 3, 5, 7, 9, 11, 13, 15
 #elif defined(NEON)
 #include <arm_neon.h>
 #define INSTRUCTION_SET "neon"
-enum { LANES = 4, PANEL_VECTORS = 4, FLOAT_TILE_ROWS = 6, INTEGER_TILE_ROWS = 4 };
+enum { LANES = 4, PANEL_VECTORS = 4, FLOAT_TILE_ROWS = 6, LONE_BATCH_ROWS = 4, BATCH_ROWS = 4 };
 #define EVEN_LANES 0, 2, 4, 6
 #define ODD_LANES 1, 3, 5, 7
 #else
 #define INSTRUCTION_SET "portable"
-enum { LANES = 4, PANEL_VECTORS = 4, FLOAT_TILE_ROWS = 2, INTEGER_TILE_ROWS = 2 };
+enum { LANES = 4, PANEL_VECTORS = 4, FLOAT_TILE_ROWS = 2, LONE_BATCH_ROWS = 2, BATCH_ROWS = 2 };
 #define EVEN_LANES 0, 2, 4, 6
 #define ODD_LANES 1, 3, 5, 7
 #endif
@@ -142,48 +145,77 @@ INLINE hvec to_fp16(vec x) {
 }
 #endif
 
-/* gcc 12 would widen each half of the vector apart. */
+/* These widen unsigned halves and signed bytes, and store each lane's lowest byte. gcc's own ways are slow on x86. */
 #if defined(AVX512)
 INLINE uvec widen_halves(hvec x) { return (uvec)_mm512_cvtepu16_epi32((__m256i)x); }
+INLINE ivec widen_bytes(const void *from) { return (ivec)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)); }
+INLINE void store_low_bytes(void *to, uvec x) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)x)); }
 #elif defined(AVX2)
 INLINE uvec widen_halves(hvec x) { return (uvec)_mm256_cvtepu16_epi32((__m128i)x); }
+INLINE ivec widen_bytes(const void *from) { return (ivec)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)); }
+INLINE void store_low_bytes(void *to, uvec x) {
+    const __m256i quads = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+    _mm_storel_epi64(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(quads), _mm256_extracti128_si256(quads, 1)));
+}
 #else
+typedef VECTOR(int8_t, LANES) LowBytes;
 INLINE uvec widen_halves(hvec x) { return __builtin_convertvector(x, uvec); }
+INLINE ivec widen_bytes(const void *from) { return __builtin_convertvector(*(const LowBytes *)from, ivec); }
+INLINE void store_low_bytes(void *to, uvec x) { *(LowBytes *)to = __builtin_convertvector(x, LowBytes); }
 #endif
+
+/* Copy each lane's lowest byte to its other three, which must be zeros. */
+INLINE uvec in_all_bytes(uvec x) {
+#if defined(AVX512)
+    return (uvec)_mm512_shuffle_epi8((__m512i)x, _mm512_set4_epi32(0x0c0c0c0c, 0x08080808, 0x04040404, 0));
+#else
+    return x * 0x01010101;
+#endif
+}
 
 enum { LARGEST_FP16 = 65504 };
 
 INLINE vec vec_min(vec a, vec b) { return -vec_max(-a, -b); }
 INLINE vec clamp(vec x, float low, float high) { return vec_max(splat(low), vec_min(splat(high), x)); }
 
-/* Lane i of the result is the sum of the lanes of x[i]. This may overwrite `x`. */
-#if defined(AVX2)
-INLINE vec sum_each(vec x[LANES]) {
-    const __m256 low = _mm256_hadd_ps(_mm256_hadd_ps(x[0], x[1]), _mm256_hadd_ps(x[2], x[3]));
-    const __m256 high = _mm256_hadd_ps(_mm256_hadd_ps(x[4], x[5]), _mm256_hadd_ps(x[6], x[7]));
-    return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
-}
-#else
 #ifdef __clang__
 #define SHUFFLE(a, b, lanes) __builtin_shufflevector(a, b, lanes)
 #else
 #define SHUFFLE(a, b, lanes) __builtin_shuffle(a, b, (ivec){lanes})
 #endif
-INLINE vec sum_each(vec x[LANES]) {
-    /* The additions form a binary tree, whose inner nodes reuse the places of its leaves. */
+
+typedef enum { SUM, MAXIMUM } Reduction;
+
+/* Lane i of the result is the sum or the maximum of the lanes of x[i]. This overwrites `x`. */
+INLINE vec reduce_each(Reduction reduction, vec x[LANES]) {
+    /* The operations form a binary tree, whose inner nodes reuse the places of its leaves. */
     UNROLLED (int i = 0; i < LANES - 1; i++) {
         const vec left = x[2 * i % LANES];
         const vec right = x[(2 * i + 1) % LANES];
-        x[i] = SHUFFLE(left, right, EVEN_LANES) + SHUFFLE(left, right, ODD_LANES);
+        const vec even = SHUFFLE(left, right, EVEN_LANES);
+        const vec odd = SHUFFLE(left, right, ODD_LANES);
+        x[i] = reduction == SUM ? even + odd : vec_max(even, odd);
     }
     return x[LANES - 2];
 }
+
+INLINE vec sum_each(vec x[LANES]) {
+#if defined(AVX2)
+    const __m256 low = _mm256_hadd_ps(_mm256_hadd_ps(x[0], x[1]), _mm256_hadd_ps(x[2], x[3]));
+    const __m256 high = _mm256_hadd_ps(_mm256_hadd_ps(x[4], x[5]), _mm256_hadd_ps(x[6], x[7]));
+    return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
+#else
+    return reduce_each(SUM, x);
 #endif
+}
 
 INLINE float sum_lanes(vec x) {
-    UNROLLED (int half = LANES / 2; half; half /= 2)
-        UNROLLED (int i = 0; i < half; i++) x[i] += x[i + half];
-    return x[0];
+    /* The upper half is added to the lower until one lane is left. Single lanes would go through memory. */
+    VECTOR(float, 4) quads[LANES / 4];
+    memcpy(quads, &x, sizeof x);
+    UNROLLED (int half = LANES / 8; half; half /= 2)
+        UNROLLED (int i = 0; i < half; i++) quads[i] += quads[i + half];
+    return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
 }
 
 INLINE float largest_lane(vec x) {
@@ -222,7 +254,6 @@ INLINE vec silu(vec x) { return x / (1.0f + exponential(-x)); }
  * - `dot_bytes` takes signed weights, and counts each as DOT_BYTES_OFFSET higher than it is.
  * - `dot_codes` takes weights from 0 to 127. With SHORT_SUMS, a lane has two sums of 16 bits, one for each pair of its
  *   bytes. They may wrap around on the way, but their final values must fit. `widen_sums` then adds the two.
- * - EACH_DOT is the kind of loop over such calls that compiles best.
  */
 #if defined(AVX512) && defined(__AVX512VNNI__)
 #define VNNI "vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs)
@@ -231,12 +262,11 @@ INLINE vec silu(vec x) { return x / (1.0f + exponential(-x)); }
 #endif
 
 #if defined(VNNI)
-#define EACH_DOT ROLLED
 enum { DOT_BYTES_OFFSET = 128, SHORT_SUMS = 0 };
 
 /* Around this instruction's intrinsic, gcc copies the sums and runs out of registers. */
 INLINE ivec dot_codes(ivec sums, uvec weights, uvec inputs) {
-    __asm__(VNNI);
+    __asm__ volatile(VNNI);
     return sums;
 }
 
@@ -257,7 +287,6 @@ typedef __m256i Bytes;
 #define X86(name) _mm256_##name
 INLINE Bytes apply_signs(Bytes x, Bytes signs) { return _mm256_sign_epi8(x, signs); }
 #endif
-#define EACH_DOT UNROLLED
 enum { DOT_BYTES_OFFSET = 0, SHORT_SUMS = 1 };
 
 /* Hide a sum from the compiler, which would otherwise reorder the additions and run out of registers. */
@@ -281,7 +310,6 @@ INLINE ivec dot_bytes(ivec sums, uvec weights, uvec inputs) {
 }
 
 #else
-#define EACH_DOT ROLLED
 enum { DOT_BYTES_OFFSET = 0, SHORT_SUMS = 0 };
 INLINE ivec dot_bytes(ivec sums, uvec weights, uvec inputs) {
 #if defined(NEON) && defined(__ARM_FEATURE_DOTPROD)

@@ -6,17 +6,12 @@
 #pragma once
 
 #include "panels.h"
+#include "rounded_inputs.h"
 
-/* A group of one row's inputs, rounded to 8 bits. */
-typedef struct {
-    uint32_t quads[QUADS]; /* Four signed bytes each. */
-    float scale;           /* An input is its byte times this. */
-    float sum;             /* The sum of the inputs, which is what a block's offset is multiplied with. */
-    uint32_t starts[2];    /* What each span's dot product starts from, which subtracts `product_centre`. */
-} IntegerGroup;
+enum { MAX_TILE_ROWS = 48 };
 
 INLINE int64_t group_bytes(Format format) { return is_integer(format) ? sizeof(IntegerGroup) : GROUP * sizeof(float); }
-INLINE int64_t max_tile_rows(Format format) { return is_integer(format) ? INTEGER_TILE_ROWS : FLOAT_TILE_ROWS; }
+INLINE int64_t max_tile_rows(Format format) { return is_integer(format) ? MAX_TILE_ROWS : FLOAT_TILE_ROWS; }
 
 /* Memory must stay busy during the arithmetic. So for each cache line that a tile reads, it asks for a later one. */
 typedef struct {
@@ -24,12 +19,25 @@ typedef struct {
     uintptr_t stride; /* Less than a line, where several tiles share the fetching. */
 } Prefetcher;
 
-INLINE void prefetch_lines(Prefetcher *prefetcher, int64_t lines) {
+/* Floats are read in a tight loop, for which the CPU itself brings lines from the second cache into the first. */
+INLINE void prefetch_lines(Format format, Prefetcher *prefetcher, int64_t lines) {
     UNROLLED (int64_t i = 0; i < lines; i++) {
-        __builtin_prefetch((const void *)prefetcher->address, 0, 2);
+        if (is_integer(format)) __builtin_prefetch((const void *)prefetcher->address, 0, 3);
+        else __builtin_prefetch((const void *)prefetcher->address, 0, 2);
         prefetcher->address += prefetcher->stride;
     }
 }
+
+/* One panel and one tile. */
+typedef struct {
+    const uint8_t *panel;
+    int64_t blocks;
+    const void *x;
+    int64_t rows;
+    vec (*sums)[PANEL_VECTORS]; /* [rows]: receives the result. */
+    Prefetcher prefetcher;
+    int64_t prefetch_advance; /* The prefetcher moves on by so many bytes for each group. */
+} TileWork;
 
 /* ---- Floats ---- */
 
@@ -37,7 +45,7 @@ INLINE void prefetch_lines(Prefetcher *prefetcher, int64_t lines) {
 INLINE void add_float_group(Format format, int rows, const uint8_t *block, const float *x, vec sums[][PANEL_VECTORS],
                             Prefetcher *prefetcher) {
     ROLLED (const float *end = x + GROUP; x < end; x += step_inputs(format)) {
-        prefetch_lines(prefetcher, ceil_div(step_bytes(format), CACHE_LINE));
+        prefetch_lines(format, prefetcher, ceil_div(step_bytes(format), CACHE_LINE));
         FloatStep step;
         begin_step(format, block, &step);
         UNROLLED (int k = 0; k < step_inputs(format); k++) {
@@ -52,28 +60,33 @@ INLINE void add_float_group(Format format, int rows, const uint8_t *block, const
     }
 }
 
-/* The sums stay in registers throughout. */
-INLINE void multiply_floats(Format format, int rows, const uint8_t *panel, int64_t blocks, const float *x,
-                            vec out[][PANEL_VECTORS], Prefetcher prefetcher, int64_t prefetch_advance) {
+/* The sums of all the tile's `rows` rows stay in registers. */
+INLINE void multiply_floats(Format format, int rows, TileWork work) {
+    const float *x = work.x;
     vec sums[FLOAT_TILE_ROWS][PANEL_VECTORS];
     UNROLLED (int r = 0; r < rows; r++)
         UNROLLED (int v = 0; v < PANEL_VECTORS; v++) sums[r][v] = splat(0);
-    for (; blocks; blocks--) {
-        Prefetcher ahead = prefetcher;
-        add_float_group(format, rows, panel, x, sums, &ahead);
-        prefetcher.address += prefetch_advance;
+    for (; work.blocks; work.blocks--) {
+        Prefetcher ahead = work.prefetcher;
+        add_float_group(format, rows, work.panel, x, sums, &ahead);
+        work.prefetcher.address += work.prefetch_advance;
+        work.panel += panel_block_bytes(format);
         x += rows * GROUP;
-        panel += panel_block_bytes(format);
     }
     UNROLLED (int r = 0; r < rows; r++)
-        UNROLLED (int v = 0; v < PANEL_VECTORS; v++) out[r][v] = sums[r][v];
+        UNROLLED (int v = 0; v < PANEL_VECTORS; v++) work.sums[r][v] = sums[r][v];
 }
 
 /* ---- Integers ----
  *
- * The registers hold one span's integer dot products, and the float sums wait in memory. So a tile has twice the rows
- * that it could have with both in registers, and all of them share the work of unpacking the codes.
+ * A tile goes through each group in batches of rows, whose integer dot products fill the registers, while the float
+ * sums wait in memory. The first batch unpacks the group's weights as it goes, and the others use them again. So a tile
+ * may have many rows, and each further one costs the same.
  */
+
+/* The most rows in a batch, if it is the tile's only one, and if it is not. */
+INLINE int lone_batch_rows(Format format) { return LONE_BATCH_ROWS / spans_in_group(format); }
+INLINE int batch_rows(Format format) { return BATCH_ROWS / spans_in_group(format); }
 
 /* An offset costs a multiplication for each row. INT4 can do without: counted in quarters, its codes less their zero
  * point are still integers, and fit in a byte. Their sums need more than 16 bits, though. */
@@ -95,80 +108,117 @@ INLINE Scaling product_scaling(Format format, const uint8_t *block, int span, in
     return scaling;
 }
 
-/* Multiply the codes of a block's span with the inputs' bytes, which is exact. */
-INLINE void dot_span(Format format, int rows, const uint8_t *block, int span, const IntegerGroup *x,
-                     ivec dots[][PANEL_VECTORS], Prefetcher *prefetcher) {
-    const int half = span % spans_in_group(format);
-    UNROLLED (int r = 0; r < rows; r++)
-        UNROLLED (int v = 0; v < PANEL_VECTORS; v++)
-            dots[r][v] = (ivec)((uvec){0} + (product_centre(format) ? x[r].starts[half] : 0));
-    uvec lifts[PANEL_VECTORS];
-    UNROLLED (int v = 0; v < PANEL_VECTORS; v++)
-        lifts[v] = (INT4_MAX_QUARTERS - int4_quarters(load_field(block, 0, v))) * in_each_byte(1);
+/* The bytes that a product multiplies. */
+INLINE uvec product_codes(Format format, const uint8_t *block, int group, int quad, int vector) {
+    if (!folds_zero_point(format)) return load_codes(format, block, group, quad, vector);
+    const uvec unit = group_units(format, block, group)[quad % 4 * PANEL_VECTORS + vector];
+    const uvec quarters = (quad < 4 ? unit << 2 : unit >> 2) & in_each_byte(4 * 15);
+    return quarters + in_all_bytes(INT4_MAX_QUARTERS - int4_quarters(load_factor(block, 0, vector)));
+}
 
-    const int steps = steps_in_span(format);
-    const int lines = ceil_div(panel_block_bytes(format), spans_in_block(format) * CACHE_LINE);
-    const uvec *units = span_units(format, block, span);
-    prefetch_lines(prefetcher, lines % steps);
-    EACH_DOT (int step = 0; step < steps; step++) {
-        prefetch_lines(prefetcher, lines / steps);
-        UNROLLED (int quad = 0; quad < quads_in_step(format); quad++) {
-            uvec codes[PANEL_VECTORS];
-            UNROLLED (int v = 0; v < PANEL_VECTORS; v++) {
-                codes[v] = load_codes(format, units, step, quad, v);
-                if (folds_zero_point(format)) codes[v] = 4 * codes[v] + lifts[v];
-            }
-            UNROLLED (int r = 0; r < rows; r++) {
-                const uvec inputs = (uvec){0} + x[r].quads[half * QUADS / 2 + quad_in_span(format, step, quad)];
-                UNROLLED (int v = 0; v < PANEL_VECTORS; v++)
-                    if (TRAITS[format].code_bits == 8) dots[r][v] = dot_bytes(dots[r][v], codes[v], inputs);
-                    else dots[r][v] = dot_codes(dots[r][v], codes[v], inputs);
-            }
+/* One group of a panel's weights: where it lies, and what the first batch unpacks. */
+typedef struct {
+    const uint8_t *block;
+    int group;
+    Prefetcher prefetcher;
+    uvec codes[QUADS][PANEL_VECTORS];
+    Scaling scalings[MAX_SPANS_IN_GROUP][PANEL_VECTORS];
+} GroupWeights;
+
+typedef enum { FIRST_BATCH, LATER_BATCH } BatchOrder;
+
+typedef ivec RowDots[MAX_SPANS_IN_GROUP][PANEL_VECTORS];
+
+/* Multiply the weights' codes with the inputs' bytes, which is exact. */
+INLINE void dot_batch(Format format, BatchOrder order, int rows, GroupWeights *weights, const IntegerGroup *x,
+                      RowDots dots[]) {
+    const int bytes = TRAITS[format].code_bits == 8;
+    const int lines = ceil_div(panel_block_bytes(format), groups_in_block(format) * CACHE_LINE);
+    UNROLLED (int r = 0; r < rows; r++)
+        UNROLLED (int span = 0; span < spans_in_group(format); span++)
+            UNROLLED (int v = 0; v < PANEL_VECTORS; v++)
+                dots[r][span][v] = (ivec)((uvec){0} + (product_centre(format) ? x[r].starts[span] : 0));
+    UNROLLED (int step = 0; step < QUADS; step++) {
+        /* With short codes, the group's halves take turns, since they either share their units or are two spans. */
+        const int quad = bytes ? step : step % 2 * QUADS / 2 + step / 2;
+        const int span = quad * spans_in_group(format) / QUADS;
+        uvec *codes = weights->codes[quad];
+        if (order == FIRST_BATCH) {
+            prefetch_lines(format, &weights->prefetcher, lines * (step + 1) / QUADS - lines * step / QUADS);
+            UNROLLED (int v = 0; v < PANEL_VECTORS; v++)
+                codes[v] = product_codes(format, weights->block, weights->group, quad, v);
+        }
+        UNROLLED (int r = 0; r < rows; r++) {
+            const uvec inputs = (uvec){0} + x[r].quads[quad];
+            UNROLLED (int v = 0; v < PANEL_VECTORS; v++)
+                if (bytes) dots[r][span][v] = dot_bytes(dots[r][span][v], codes[v], inputs);
+                else dots[r][span][v] = dot_codes(dots[r][span][v], codes[v], inputs);
         }
     }
 }
 
-/* Scale a span's dot products to floats, and add them and the weights' offset times the inputs' sum to the sums. */
-INLINE void add_span(Format format, int rows, const uint8_t *block, int span, const IntegerGroup *x,
-                     ivec dots[][PANEL_VECTORS], vec sums[][PANEL_VECTORS]) {
+/* Apply the weights' scales and their offset to the dot products, and then the inputs' scale. */
+INLINE void scale_batch(Format format, BatchOrder order, int rows, GroupWeights *weights, const IntegerGroup *x,
+                        RowDots dots[], vec sums[][PANEL_VECTORS]) {
+    const int spans = spans_in_group(format);
+    UNROLLED (int v = 0; v < PANEL_VECTORS; v++) {
+        if (order == FIRST_BATCH) {
+            UNROLLED (int span = 0; span < spans; span++)
+                weights->scalings[span][v] = product_scaling(format, weights->block, weights->group * spans + span, v);
+        }
+        UNROLLED (int r = 0; r < rows; r++) {
+            vec total = {0};
+            UNROLLED (int span = 0; span < spans; span++) {
+                const ivec dot = TRAITS[format].code_bits == 8 ? dots[r][span][v] : widen_sums(dots[r][span][v]);
+                const vec scale = weights->scalings[span][v].scale;
+                total = span == 0 ? to_float(dot) * scale : multiply_add(to_float(dot), scale, total);
+            }
+            if (needs_offset(format)) total = multiply_add(weights->scalings[0][v].offset, splat(x[r].sum), total);
+            sums[r][v] = multiply_add(total, splat(x[r].scale), sums[r][v]);
+        }
+    }
+}
+
+/* Add one group's products to the sums of one batch. */
+INLINE void add_batch(Format format, BatchOrder order, int rows, GroupWeights *weights, const IntegerGroup *x,
+                      vec sums[][PANEL_VECTORS]) {
     /* With their address hidden, the compiler can't keep copies of the sums in registers that the dots need. */
     __asm__ volatile("" : "+r"(sums));
-    UNROLLED (int v = 0; v < PANEL_VECTORS; v++) {
-        const Scaling scaling = product_scaling(format, block, span, v);
-        UNROLLED (int r = 0; r < rows; r++) {
-            const vec dot = to_float(TRAITS[format].code_bits == 8 ? dots[r][v] : widen_sums(dots[r][v]));
-            vec sum = multiply_add(dot, scaling.scale * x[r].scale, sums[r][v]);
-            if (needs_offset(format)) sum = multiply_add(scaling.offset, splat(x[r].sum), sum);
-            sums[r][v] = sum;
-        }
-    }
+    RowDots dots[LONE_BATCH_ROWS];
+    dot_batch(format, order, rows, weights, x, dots);
+    scale_batch(format, order, rows, weights, x, dots, sums);
 }
 
-INLINE void multiply_integers(Format format, int rows, const uint8_t *panel, int64_t blocks, const IntegerGroup *x,
-                              vec sums[][PANEL_VECTORS], Prefetcher prefetcher, int64_t prefetch_advance) {
-    memset(sums, 0, rows * sizeof *sums);
-    for (; blocks; blocks--) {
+/* The first batch has `first_rows` of the tile's `rows` rows, and any others are full. */
+INLINE void multiply_integers(Format format, int first_rows, int64_t rows, TileWork work) {
+    const IntegerGroup *x = work.x;
+    memset(work.sums, 0, rows * sizeof *work.sums);
+    for (; work.blocks; work.blocks--) {
         ROLLED (int group = 0; group < groups_in_block(format); group++) {
-            Prefetcher ahead = prefetcher;
-            ROLLED (int half = 0; half < spans_in_group(format); half++) {
-                const int span = group * spans_in_group(format) + half;
-                ivec dots[INTEGER_TILE_ROWS][PANEL_VECTORS];
-                dot_span(format, rows, panel, span, x, dots, &ahead);
-                add_span(format, rows, panel, span, x, dots, sums);
-            }
-            prefetcher.address += prefetch_advance;
+            GroupWeights weights;
+            weights.block = work.panel;
+            weights.group = group;
+            weights.prefetcher = work.prefetcher;
+            add_batch(format, FIRST_BATCH, first_rows, &weights, x, work.sums);
+            ROLLED (int64_t r = first_rows; r < rows; r += batch_rows(format))
+                add_batch(format, LATER_BATCH, batch_rows(format), &weights, x + r, work.sums + r);
+            work.prefetcher.address += work.prefetch_advance;
             x += rows;
         }
-        panel += panel_block_bytes(format);
+        work.panel += panel_block_bytes(format);
     }
 }
 
 /* ---- Either ---- */
 
-/* Multiply a panel of `blocks` blocks with a tile of `rows` rows, giving `out` [rows][PANEL_VECTORS]. The prefetcher
- * moves on by `prefetch_advance` bytes for each group. */
-INLINE void multiply_tile(Format format, int rows, const uint8_t *panel, int64_t blocks, const void *x,
-                          vec out[][PANEL_VECTORS], Prefetcher prefetcher, int64_t prefetch_advance) {
-    if (is_integer(format)) multiply_integers(format, rows, panel, blocks, x, out, prefetcher, prefetch_advance);
-    else multiply_floats(format, rows, panel, blocks, x, out, prefetcher, prefetch_advance);
+/* The inner loops are compiled for each number of rows that they hold in registers. This does the work if it starts
+ * with `count` such rows, which is true of exactly one count from 1 to 12. */
+INLINE void multiply_tile_if(Format format, int count, const TileWork *work) {
+    if (!is_integer(format)) {
+        if (count <= FLOAT_TILE_ROWS && work->rows == count) multiply_floats(format, count, *work);
+    } else if (work->rows <= lone_batch_rows(format)) {
+        if (count <= lone_batch_rows(format) && work->rows == count) multiply_integers(format, count, count, *work);
+    } else if (count <= batch_rows(format) && (work->rows - count) % batch_rows(format) == 0) {
+        multiply_integers(format, count, work->rows, *work);
+    }
 }
