@@ -11,7 +11,6 @@ _NO_CONFIDENCE = "it redraws every position in every step, and commits none by c
 _NO_SINGLE_PICK = "a token comes from several steps, and not from one row of logits"
 
 _REASONS = {
-    "temperature": "its schedule sets the temperature of each step, and it can't decode greedily",
     "threshold": _NO_CONFIDENCE,
     "confidence": _NO_CONFIDENCE,
     "remask_low_conf": _NO_CONFIDENCE,
@@ -21,6 +20,7 @@ _REASONS = {
     **dict.fromkeys(("json_schema", "scaffold", "logits_processor", "prefix_allowed_tokens_fn"), _NO_ORDER),
     **dict.fromkeys(APPLIED_BY_TRANSFORMERS, _NO_ORDER),
     **{name: _NO_ORDER for name, option in SAMPLING_OPTIONS.items() if option.stage in (Stage.PENALTY, Stage.BAN)},
+    "temperature": "its schedule sets the temperature of each step, and it can't decode greedily",
 }
 
 

@@ -22,7 +22,7 @@ from ..model.conditioning import noise_features
 
 MODEL_TYPE = Lfm2Diffusion.model_type
 MAX_BLOCK_SIZE = 512
-"""A pass reads no more of a sequence's context than this, and a finished block must fit."""
+"""A step holds a row of logits for each position, so a mistyped size could take all memory."""
 
 
 class Lfm2DiffusionConfig(Lfm2Config):
