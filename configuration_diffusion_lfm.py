@@ -29,6 +29,7 @@ _BACKBONE_SETTINGS = (
     "pad_token_id",
 )
 """Tools read these from any model's config, so ours answers with the backbone's."""
+_UNSAVED_ATTRIBUTES = ("_backbone_config", "_origin")
 _LOCATING_OPTIONS = (*SHARED_HUB_OPTIONS, "revision", "subfolder", "base_model", "base_revision", "trust_base_code")
 
 
@@ -41,8 +42,7 @@ class DiffusionLFMConfig(PreTrainedConfig):
     """
 
     model_type = "diffusion_lfm"
-    # transformers saves all that is in `__dict__`, and slots are not in there.
-    __slots__ = ("_backbone_config", "_origin")
+    __slots__ = _UNSAVED_ATTRIBUTES  # transformers saves all that is in `__dict__`, and slots are not in there.
 
     def __init__(
         self,

@@ -75,5 +75,5 @@ def _files_on_hub(repository: str, hub: dict[str, Any]) -> list[str]:
 
 
 def _downloaded_files(repository: str, hub: dict[str, Any]) -> list[str]:
-    location = {name: hub.get(name) for name in ("revision", "cache_dir")}
+    location: dict[str, Any] = {name: hub.get(name) for name in ("revision", "cache_dir")}
     return _files_in(Path(snapshot_download(repository, local_files_only=True, allow_patterns=[], **location)))
