@@ -20,7 +20,6 @@ from .backends.selftest import TEXT, Check, SelfTest, SelfTestReport
 from .backends.torch_backend import TorchBackend
 from .decode.method import Engine
 from .decode.options import DEFAULT_UNIFORM_STEPS, ModelLimits
-from .drafters.timing import calibrate
 from .hub.drafters.adapter import build_adapter
 from .hub.drafters.base import LoadedDrafter
 from .model.architecture import context_length, uniform_diffusion
@@ -183,8 +182,6 @@ class Runtime:
         if backend_class not in self._tested:
             check, backend = test.check(backend_class)
             engine = model.parts().engine(backend) if backend else None
-            if engine and engine.drafter and engine.backend.invariant and test.backbone.large:
-                calibrate(engine.backend, engine.drafter, test.trusting)
             self._tested[backend_class] = check, engine
         return self._tested[backend_class]
 

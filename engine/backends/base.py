@@ -15,10 +15,8 @@ from torch import Tensor
 from ..model.backbone import Backbone
 from ..model.batch import Batch, ForwardOutput, Segment
 from ..model.cache import KVPool, Provenance, SequenceCache
-from ..model.description import Layer
-from ..model.rotary import Rotary
 from .beliefs import Beliefs
-from .layers import Probe, Stack
+from .layers import Probe
 from .ops import Ops, argmax
 
 TILE = 6
@@ -39,7 +37,6 @@ class PassCosts:
 
     curve: tuple[tuple[int, float], ...]  # (rows, cost) points, joined by straight lines, of which the last goes on
     experts: float = 0.0  # what each further row adds to the curve, by needing experts of its own
-    seconds: float | None = None  # the unit's duration, if the curve was measured
 
     @classmethod
     def estimate(cls, near: float = 0.01, sweep: float = 0.0, far: float = 0.01, experts: float = 0.0) -> "PassCosts":
@@ -83,7 +80,7 @@ class Backend(ABC):
     invariant = False
     """Whether a token's logits are the same bits whatever else is in its pass."""
     identity: str | None = None
-    """A digest of its build and its weights, if its verdict and its costs are worth keeping on disk."""
+    """A digest of its build and its weights, if its verdict is worth keeping on disk."""
     beliefs: Beliefs | None = None
     """What a step does after its pass, if the backbone denoises uniformly random tokens."""
 
@@ -158,16 +155,6 @@ class Backend(ABC):
     def weight_bytes(self) -> int:
         """Count the bytes of the backbone's weights, as a pass reads them."""
         return self.backbone.model.get_memory_footprint()
-
-    # For drafters that have weights of their own:
-
-    def drafting_ops(self, weights: int) -> Ops:
-        """Return operations for a drafter of this many weights. They may be less exact, as no text depends on them."""
-        return self.ops.unlimited()
-
-    def stack(self, layers: Sequence[Layer], rotary: Rotary, ops: Any) -> Callable[[Tensor, Any], tuple[Any, ...]]:
-        """Build a drafter's layers. They take [rows, hidden] and a layout, and their first result is the output."""
-        return Stack(layers, rotary, ops)
 
     def run(self, function: Callable[..., tuple[Tensor, ...]], batch: Batch, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Call `function(layout, *inputs)`. It may be recorded and replayed, so all that varies must be an argument."""

@@ -21,6 +21,10 @@ MAX_PENALTY = 2.0
 MAX_BIAS = 100.0
 """The range of a `logit_bias` in OpenAI's API, in both directions."""
 
+TOP_P_POWER = 1.4
+MIN_P_POWER = 2.3
+"""These were fitted together with the constants in `drafters/judging.py`."""
+
 
 class Stage(Enum):
     """When an option acts, and how its function in processors.py is called. The stages apply in this order."""
@@ -189,6 +193,12 @@ class SamplingParams:
     @cached_property
     def cutoffs(self) -> dict[str, Any]:
         return self._active(Stage.CUTOFF)
+
+    @cached_property
+    def randomness(self) -> float:
+        """Roughly the share of the temperature's effect that the cut-offs leave. Only drafters go by it."""
+        by_top_k = 1 - 1 / self.top_k if self.top_k else 1.0
+        return min(by_top_k, self.top_p**TOP_P_POWER, (1 - self.min_p) ** MIN_P_POWER)
 
     @cached_property
     def depends_on_text(self) -> bool:

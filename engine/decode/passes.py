@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..drafters import timing
+from ..drafters.timing import TimedPass
 from ..model.batch import ForwardOutput, Segment
 from .method import DecodingMethod, Engine, Plan
 from .sequence import Sequence
+from .speculation import Speculation
 
 GUARANTEED_SHARE = 1 / 4
 """The part of each pass's prompt tokens that the oldest unread prompt gets, however many shorter ones there are."""
@@ -106,12 +109,16 @@ def run_pass(engine: Engine, parts: list[Part]) -> None:
     """Read the parts, let the methods verify them, commit what the methods keep, and let them draft."""
     backend = engine.backend
     read_parts = [part for part in parts if part.segment.tokens]
+    started = timing.clock()
     output = backend.forward(backend.batch([part.segment for part in read_parts])) if read_parts else None
     rounds = _states_by_method(parts, output)
     if output and engine.drafter and any(part.segment.cache.provenance.observed for part in read_parts):
         engine.drafter.observe(output)
+    seconds = timing.clock() - started
     accepted: dict[Sequence, list[int]] = {}
     for method, hidden in rounds.items():
+        if isinstance(method, Speculation):
+            method.note_layers(_timed_round(read_parts, method, seconds))
         accepted |= method.verify(hidden)
     if output:
         output.commit([_path(part, accepted) for part in read_parts])
@@ -120,6 +127,15 @@ def run_pass(engine: Engine, parts: list[Part]) -> None:
             part.segment.cache.detach()
     for method, hidden in rounds.items():
         method.draft_next(list(hidden))
+
+
+def _timed_round(parts: list[Part], method: Speculation, seconds: float) -> TimedPass | None:
+    """Describe a pass for the pacer, unless it also read a prompt, forced tokens, or another method's canvas."""
+    if not parts or any(part.request.method is not method or part.context_tokens > 1 for part in parts):
+        return None
+    rows = sum(len(part.segment.tokens) for part in parts)
+    context = sum(len(part.segment.cache.tokens) for part in parts) / len(parts)
+    return TimedPass(rows, len(parts), context, seconds)
 
 
 def _states_by_method(

@@ -12,10 +12,13 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from ..backends.base import Backend
+from ..drafters import timing
 from ..drafters.base import Drafter
 from ..drafters.draft import ALTERNATIVES, Draft, Node
 from ..drafters.history import History
-from ..drafters.pacing import Pacer, reach_probabilities_of
+from ..drafters.pacing import Ledger, Pacer, reach_probabilities_of
+from ..drafters.timing import TimedPass, Timings
 from ..model.batch import MASK, ROOT
 from .method import Counters, DecodingMethod, Engine, Plan, Preview
 from .sampling import Pick, read_picks
@@ -30,7 +33,8 @@ class Speculation(DecodingMethod[Draft]):
 
     def __init__(self, engine: Engine, counts: Counters) -> None:
         super().__init__(engine, counts)
-        self.pacer = Pacer(self.backend.costs, engine.drafter.costs) if engine.drafter else None
+        self.pacer = _make_pacer(self.backend, engine.drafter) if engine.drafter else None
+        self._timed_layers: TimedPass | None = None  # the present pass, up to its head
         self._histories: WeakKeyDictionary[Sequence, History | None] = WeakKeyDictionary()
 
     def plan(self, sequence: Sequence) -> Plan:
@@ -55,6 +59,19 @@ class Speculation(DecodingMethod[Draft]):
         return Preview(guesses, [False] * len(guesses))
 
     # Verifying
+
+    def note_layers(self, timed: TimedPass | None) -> None:
+        """Be told how long the layers took in the pass that is about to be verified, or None if it did other work."""
+        self._timed_layers = timed
+
+    def _logits(self, states: Tensor) -> Tensor:
+        """Run the head, which completes the pass, and tell the pacer how long that took in all."""
+        started = timing.clock()
+        logits = self.backend.logits(states)
+        if self.pacer:
+            layers = self._timed_layers
+            self.pacer.note_pass(layers and layers._replace(seconds=layers.seconds + timing.clock() - started))
+        return logits
 
     def verify(self, hidden: dict[Sequence, Tensor]) -> dict[Sequence, list[int]]:
         drafted = [sequence for sequence in hidden if sequence in self.states]
@@ -91,7 +108,7 @@ class Speculation(DecodingMethod[Draft]):
         """
         states = list(hidden.values())
         sizes = [sequence_states.shape[0] for sequence_states in states]
-        logits = self.backend.logits(torch.cat(states) if len(states) > 1 else states[0])
+        logits = self._logits(torch.cat(states) if len(states) > 1 else states[0])
         if all(sequence.takes_the_best for sequence in hidden):
             count = max(top_tokens, 1)
             rankings = self._rank(logits, list(hidden), sizes, count)
@@ -181,7 +198,7 @@ class Speculation(DecodingMethod[Draft]):
             self.counts.forward_passes += 1
         paced = [draft for draft in drafts.values() if draft.paced]
         if paced:
-            _, least_probability = pacer.best_cut(sharing, reach_probabilities_of(paced))
+            least_probability = pacer.choose_cut(sharing, reach_probabilities_of(paced))
             for draft in paced:
                 draft.cut(least_probability)
         return drafts
@@ -203,12 +220,20 @@ class Speculation(DecodingMethod[Draft]):
             draft.floor = floor
             draft.spare = ALTERNATIVES if self.backend.reads_trees else 0
         draft.temperature = sampler.temperature
-        draft.vocab_size = self.backend.backbone.config.vocab_size
+        draft.randomness = options.sampling.randomness
         draft.key = sampler.key
         draft.position = len(answer)
         if options.sampling.bans:
             draft.banned = lambda drafted: sequence.banned_repeats(answer + drafted, [MASK], 0)
         return draft
+
+
+def _make_pacer(backend: Backend, drafter: Drafter) -> Pacer:
+    """The clock steers drafts only where they can't change the text, and where a pass outweighs the code around it."""
+    if backend.invariant and backend.backbone.large and not drafter.timings:
+        drafter.timings = Timings(backend.costs)
+        drafter.ledger = Ledger()
+    return Pacer(backend.costs, drafter.costs, drafter.timings, drafter.ledger)
 
 
 def _best_picks(rankings: list[Ranking], count: int) -> list[Pick]:

@@ -1,5 +1,6 @@
 """Drafts from an adapter: one denoising pass, and then its small head from left to right."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,11 +11,14 @@ from ..backends.base import Backend
 from ..model.architecture import AttentionShape
 from ..model.batch import MASK, Batch, Layout, Segment, upload
 from ..model.cache import SequenceCache
-from ..model.cues import MATCH_LENGTHS, Cue, as_text, copy_cues, next_cues
-from ..model.denoiser import DENOISED, TARGET_TEMPERATURE, Denoiser, Network
+from ..model.cues import MATCH_LENGTHS, next_cues
+from ..model.denoiser import DENOISED, Denoiser, Network
 from ..model.description import Norm
+from ..model.noise import gumbel_tensor
 from .base import Drafter
-from .draft import Draft, noise_for, rank, sampling_draws
+from .draft import Draft, rank
+from .growth import Growth
+from .judging import LISTED_POWER, NOISE_WEIGHT
 from .pacing import DraftCosts, Pacer
 
 DEVICE_STEPS = 6
@@ -57,7 +61,9 @@ class AdapterDrafter(Drafter):
         rows = {draft: self._rows_by_depth(draft, offset) for draft, offset in zip(drafts, batch.offsets, strict=False)}
         needs_host = any(draft.guide or not draft.paced for draft in drafts)
         if self.backend.reads_are_free or needs_host:
-            self._run_head(self._denoise_batch(batch), rows, pacer)
+            states = self._denoise_batch(batch)
+            with pacer.stepping(drafts):
+                self._run_head(states, rows, pacer)
         else:
             self._grow_on_device(batch, rows)
 
@@ -95,28 +101,30 @@ class AdapterDrafter(Drafter):
         return (self.network.states(features, layout.tokens, layout.owners, layout.ranks, attend),)
 
     def _run_head(self, states: Tensor, rows: dict[Draft, list[int]], pacer: Pacer) -> None:
-        """Step the head for as long as that pays.
+        """Step the head for as long as that pays."""
+        growths = [Growth(draft) for draft in rows]
+        while self._step_head(states, rows, growths):
+            if sum(growth.expected_gain() for growth in growths) <= pacer.step_price(len(rows)):
+                growths = [growth for growth in growths if not growth.draft.paced]
 
-        Its weights cost more to read than to use, so each step also looks ahead along a likely copy.
-        """
+    def _step_head(self, states: Tensor, rows: dict[Draft, list[int]], growths: list[Growth]) -> bool:
+        """Find the children of each draft's most promising nodes. Returns whether there were any such nodes."""
         device = self.backend.device
-        texts = {draft: as_text(draft.context) for draft in rows}  # of the drafts that are still growing
-        while texts:
-            lookahead = {draft: copy_cues(text, draft.limit - len(draft.line)) for draft, text in texts.items()}
-            state_rows = []
-            for draft, cues in lookahead.items():
-                depths = range(len(draft.line), len(draft.line) + len(cues))
-                state_rows += [rows[draft][min(depth, DENOISED - 1)] for depth in depths]
-            all_cues = upload([cue for cues in lookahead.values() for cue in cues], device)
-            logits = self.network.logits(states[upload(state_rows, device)], all_cues)
-            ids = self.network.tokens(all_cues)
-            first_row = 0
-            for draft, cues in lookahead.items():
-                draft.steps += 1
-                texts[draft] += _extend_along_copy(draft, cues, logits, ids, first_row)
-                first_row += len(cues)
-            step_pays = pacer.should_step(list(rows))
-            texts = {draft: text for draft, text in texts.items() if draft.growing and (step_pays or not draft.paced)}
+        planned = [(growth, row) for growth in growths for row in growth.plan_rows()]
+        if not planned:
+            return False
+        state_rows = [rows[growth.draft][min(len(row.branch), DENOISED - 1)] for growth, row in planned]
+        cues = upload([row.cue for _, row in planned], device)
+        all_logits = self.network.logits(states[upload(state_rows, device)], cues)
+        for (growth, row), logits, ids in zip(planned, all_logits, self.network.tokens(cues), strict=True):
+            if growth.is_open(row.branch):
+                forbidden = growth.draft.forbidden(row.branch)
+                if forbidden is not None:
+                    logits[:-1].masked_fill_(forbidden.to(device)[ids], -math.inf)
+                growth.add_children(row.branch, growth.draft.judge(rank(logits, ids).tolist(), len(row.branch)))
+        for draft in {growth.draft for growth, _ in planned}:
+            draft.steps += 1
+        return True
 
     def _grow_on_device(self, batch: Batch, rows: dict[Draft, list[int]]) -> None:
         """Make whole drafts with a single read of the device."""
@@ -127,11 +135,10 @@ class AdapterDrafter(Drafter):
             recent = draft.context[MATCH_LENGTHS[-1] - DEVICE_SEARCH_LENGTH :]  # `next_cues` needs masks in front
             text[-len(recent) :] = recent
         inputs = _last_states(batch), upload(list(rows.values()), device), upload(texts, device)
-        sampling = sampling_draws(drafts, DEVICE_STEPS, device, TARGET_TEMPERATURE)
-        (blocks,) = self.backend.run(self._draft_blocks, batch, *inputs, *sampling)
+        (blocks,) = self.backend.run(self._draft_blocks, batch, *inputs, *_noise_inputs(drafts, device))
         for draft, block in zip(drafts, blocks.tolist(), strict=True):
             draft.steps = DEVICE_STEPS
-            draft.follow(block)
+            draft.follow([draft.judge(shortlist, depth) for depth, shortlist in enumerate(block)])
 
     def _draft_blocks(
         self,
@@ -139,37 +146,31 @@ class AdapterDrafter(Drafter):
         last_states: Tensor,
         rows: Tensor,
         texts: Tensor,
-        scales: Tensor | None = None,
+        noise_weights: Tensor | None = None,
         draws: Tensor | None = None,
     ) -> tuple[Tensor]:
-        """Denoise, and step the head along its best tokens. Returns candidates [drafts, DEVICE_STEPS, 2, k]."""
+        """Denoise, and step the head along its best tokens. Returns shortlists [drafts, DEVICE_STEPS, 2, k]."""
         states = self._denoising_pass(layout, last_states)[0][rows]
         block = []
         for step in range(DEVICE_STEPS):
             cues = next_cues(texts)
             logits = self.network.logits(states[:, min(step, DENOISED - 1)], cues)
-            ids = self.network.tokens(cues)
-            if scales is not None and draws is not None:
-                logits *= scales
-                logits[:, :-1] += noise_for(draws[:, step], ids)
-            candidates = rank(logits, ids)
-            block.append(candidates)
-            best_tokens = candidates[:, 0, :1].long()
+            shortlists = rank(logits, self.network.tokens(cues))
+            block.append(shortlists)
+            tokens = shortlists[:, 0].long()
+            best_tokens = tokens[:, :1]
+            if noise_weights is not None and draws is not None:
+                noise = noise_weights * gumbel_tensor(draws[:, step, None], tokens)
+                log_odds = LISTED_POWER * shortlists[:, 1].log() + noise
+                best_tokens = tokens.gather(1, log_odds.argmax(dim=1, keepdim=True))
             texts = torch.cat([texts[:, 1:], best_tokens], dim=1)
         return (torch.stack(block, dim=1),)
 
 
-def _extend_along_copy(draft: Draft, cues: list[Cue], logits: Tensor, ids: Tensor, first_row: int) -> str:
-    """Extend the draft by the head's rows for `cues`, each of which assumes that the one before took its copy.
-
-    Returns the text that the line gained.
-    """
-    gained = ""
-    for row, cue in enumerate(cues, first_row):
-        row_ids = ids[row]
-        row_logits = draft.perturb(logits[row], row_ids, TARGET_TEMPERATURE)
-        added = draft.extend(rank(row_logits, row_ids).tolist())
-        gained += as_text(added)
-        if added != [cue.copy] or not draft.growing:
-            break
-    return gained
+def _noise_inputs(drafts: Sequence[Draft], device: torch.device) -> tuple[Tensor, ...]:
+    """Return the noise's weights [drafts, 1] and draws [drafts, DEVICE_STEPS], or nothing if all are greedy."""
+    if not any(draft.noise for draft in drafts):
+        return ()
+    weights = [[NOISE_WEIGHT * draft.noise.level if draft.noise else 0.0] for draft in drafts]
+    draws = [[draft.draw(depth) for depth in range(DEVICE_STEPS)] for draft in drafts]
+    return upload(weights, device, "float32"), upload(draws, device)

@@ -6,7 +6,8 @@ from collections.abc import Hashable, Sequence
 from ..model.batch import ForwardOutput
 from .draft import Draft
 from .history import History
-from .pacing import DraftCosts, Pacer
+from .pacing import DraftCosts, Ledger, Pacer
+from .timing import Timings
 
 
 class Drafter(ABC):
@@ -15,6 +16,10 @@ class Drafter(ABC):
     kind: str
     """The name that `stats["drafter"]` shows."""
     costs: DraftCosts
+    """An estimate, which the pacer corrects where it goes by the clock."""
+    timings: Timings | None = None
+    ledger: Ledger | None = None
+    """What its rounds have cost on this machine, and what they have brought. Only pacing by the clock keeps them."""
     weights = 0
     """How many weights it has, beside the backbone's."""
     denoises = True

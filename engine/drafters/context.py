@@ -5,9 +5,8 @@ from heapq import heappop, heappush
 
 from ..backends.base import Backend
 from ..model.batch import ROOT, ForwardOutput
-from ..model.cues import as_text
 from .base import Drafter
-from .draft import Draft, Node
+from .draft import Draft, as_candidates
 from .history import TOP_TOKENS, History
 from .memory import Memory, SharedMemory
 from .pacing import DraftCosts, Pacer
@@ -62,7 +61,7 @@ class ContextDrafter(Drafter):
             if not draft.history:
                 continue
             draft.history.catch_up(draft.context)
-            if draft.spare and not draft.guide:  # a guide's mask costs too much to make for every branch
+            if draft.spare:
                 draft.history.trained_guesses = draft.take_confidences()
                 trees.append(draft)
             elif not self.trained:
@@ -72,42 +71,37 @@ class ContextDrafter(Drafter):
 
 def _grow_line(draft: Draft, history: History) -> None:
     while draft.growing:
-        confidences = history.guess(as_text(draft.line))
-        tokens = sorted(confidences, key=confidences.__getitem__, reverse=True)
-        forbidden = draft.guide.forbidden() if tokens and draft.guide else None
+        confidences = history.guess(draft.line, draft.noise)
+        forbidden = draft.forbidden(draft.line) if confidences else None
         if forbidden is not None:
-            tokens = [token for token in tokens if not forbidden[token]]
-        if not tokens:
-            return
-        draft.extend([tokens, [confidences[token] for token in tokens]])
+            confidences = {token: confidence for token, confidence in confidences.items() if not forbidden[token]}
+        draft.extend(as_candidates(confidences))
 
 
 def _grow_trees(drafts: Sequence[Draft], pacer: Pacer, sequences: int) -> None:
     """Grow the empty drafts best first, all from one frontier, until no further token could pay for its row."""
-    # A heap of (negated reach probability, the draft's index, the parent node, the branch), so the likeliest is first.
-    frontier: list[tuple[float, int, int, str]] = []
+    # A heap of (negated reach probability, the draft's index, the parent node, its branch, the token).
+    frontier: list[tuple[float, int, int, str, int]] = []
 
     def offer_children(draft_index: int, node: int, branch: str, node_probability: float) -> None:
         draft = drafts[draft_index]
         assert draft.history
-        confidences = draft.history.guess(branch)
-        banned = draft.banned(list(map(ord, branch))) if draft.banned and confidences else ()
-        for token, confidence in confidences.items():
+        for token, confidence in draft.history.guess(branch, draft.noise).items():
             reach_probability = node_probability * confidence
-            if reach_probability > draft.floor and token not in draft.eos and token not in banned:
-                heappush(frontier, (-reach_probability, draft_index, node, branch + chr(token)))
+            if reach_probability > draft.floor:
+                heappush(frontier, (-reach_probability, draft_index, node, branch, token))
 
     for draft_index in range(len(drafts)):
         offer_children(draft_index, ROOT, "", 1.0)
     rows = sequences
     while frontier:
-        negated_probability, draft_index, parent, branch = heappop(frontier)
+        negated_probability, draft_index, parent, branch, token = heappop(frontier)
         reach_probability = -negated_probability
         if reach_probability <= pacer.floor(sequences, rows):
             return
         draft = drafts[draft_index]
-        if len(draft.nodes) < draft.size:
-            draft.nodes.append(Node(ord(branch[-1]), parent, reach_probability))
-            rows += 1
-            if len(branch) < draft.limit:
-                offer_children(draft_index, len(draft.nodes) - 1, branch, reach_probability)
+        extended = draft.add(parent, branch, token, reach_probability) if len(draft.nodes) < draft.size else None
+        if extended:
+            rows += len(extended) - len(branch)
+            if len(extended) < draft.limit:
+                offer_children(draft_index, len(draft.nodes) - 1, extended, reach_probability)

@@ -13,11 +13,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..model.batch import ROOT, upload
+from ..model.batch import ROOT
 from ..model.cache import SequenceCache
-from ..model.noise import draw_at, gumbel_tensor
+from ..model.cues import as_text
+from ..model.noise import draw_at
 from ..structure.base import Guide
 from .history import History
+from .judging import MAX_LEVEL, SHORTLIST, Noise
 from .memory import Probabilities
 
 ALTERNATIVES = 6
@@ -28,9 +30,6 @@ MAX_NODES = 15
 BASE_CONFIDENCE = 0.45
 CARRIED_CONFIDENCE = 0.45
 """A guess's confidence is typically BASE_CONFIDENCE, plus this share of the confidence of the guess before it."""
-MIN_TEMPERATURE = 1e-3
-NO_DRAW = 0
-"""In a tensor of draws, this stands for a greedy draft."""
 
 Candidates = Sequence[Sequence[float]]
 """Two rows for one canvas position: the likeliest tokens, best first, and their confidences. Tokens may be floats."""
@@ -40,6 +39,11 @@ class Node(NamedTuple):
     token: int
     parent: int  # an earlier node's index, or ROOT
     reach_probability: float
+
+
+def expected_confidence(confidence: float) -> float:
+    """Return the confidence to expect of the best child of a guess that has this one."""
+    return BASE_CONFIDENCE + CARRIED_CONFIDENCE * confidence
 
 
 @dataclass(eq=False)
@@ -58,8 +62,8 @@ class Draft:
     temperature: float = 0.0  # 0 is greedy, and then there is no noise
     key: int = 0  # of the sequence's noise
     position: int = 0  # of the first drafted token, in the answer
-    vocab_size: int = 0
-    guide: Guide | None = None  # a copy, which the draft may advance
+    randomness: float = 1.0  # the share of the temperature's effect that the cut-offs leave
+    guide: Guide | None = None  # as it stands before the first drafted token
     banned: Callable[[list[int]], Collection[int]] | None = None  # the tokens that can't follow these drafted ones
     eos: Collection[int] = ()
 
@@ -67,11 +71,15 @@ class Draft:
     steps: int = 0  # how often a drafter's head ran for it
 
     # For drafters that extend one line, position by position:
-    line: list[int] = field(default_factory=list)
+    line: str = ""  # the line's branch
     tip: int = ROOT  # the line's last node
     growing: bool = True
     line_probability: float = 1.0  # the tip's reach probability
-    expected_confidence: float = 1.0  # of the next guess
+
+    # What the guide has said, by branch. It is slow to ask, and a tree may be grown twice.
+    _guides: dict[str, Guide] = field(default_factory=dict)
+    _masks: dict[str, Tensor | None] = field(default_factory=dict)
+    _guided_branches: dict[str, str | None] = field(default_factory=dict)
 
     @property
     def unread(self) -> list[int]:
@@ -99,9 +107,11 @@ class Draft:
         return tokens
 
     @property
-    def expected_reach_probabilities(self) -> list[float]:
-        """An estimate for the line's next three guesses, which one more step of a head would add or lead to."""
-        return [self.line_probability * self.expected_confidence**ahead for ahead in (1, 2, 3)]
+    def noise(self) -> Noise | None:
+        """The noise that verifying will go by, or None if it is greedy."""
+        if not self.temperature:
+            return None
+        return Noise(self.key, self.position, min(self.temperature * self.randomness, MAX_LEVEL))
 
     def draw(self, depth: int) -> int:
         """Return the draw whose noise decides the token after `depth` drafted ones."""
@@ -117,21 +127,20 @@ class Draft:
     def learn(self, settled: list[int], best: Sequence[Sequence[float]]) -> None:
         """Tell the history what verifying found. `best` is `Backend.best` for the root's row, and for each node's."""
         if self.history and settled and all(math.isfinite(row[0]) for row in best):
-            self.history.learn(dict(zip(self.branches(), best, strict=True)), settled)
+            self.history.learn(dict(zip(self.branches(), best, strict=True)), settled, self.noise)
 
     def take_confidences(self) -> dict[str, Probabilities]:
         """Empty the tree. Returns the confidences of the children of each branch that had any."""
         confidences: dict[str, Probabilities] = {}
         for branch, (token, parent, reach_probability) in zip(self.branches()[1:], self.nodes, strict=True):
-            parent_probability = 1.0 if parent == ROOT else self.nodes[parent].reach_probability
             siblings = confidences.setdefault(branch[:-1], {})
-            siblings.setdefault(token, reach_probability / parent_probability)
+            siblings.setdefault(token, reach_probability / _reach_probability(self.nodes, parent))
         self.nodes = []
         return confidences
 
     def cut(self, min_probability: float) -> None:
         """Keep the likeliest nodes, down to `min_probability`. None is likelier than its parent, so a tree is left."""
-        ranked = sorted(enumerate(self.nodes), key=lambda item: -item[1].reach_probability)
+        ranked = sorted(enumerate(self.nodes), key=_unlikeliness)
         new_index = {ROOT: ROOT}
         self.nodes = []
         for old_index, (token, parent, reach_probability) in ranked[: self.size]:
@@ -139,125 +148,125 @@ class Draft:
                 new_index[old_index] = len(self.nodes)
                 self.nodes.append(Node(token, new_index[parent], reach_probability))
 
-    def extend(self, candidates: Candidates) -> list[int]:
-        """Add the best candidate to the line, with any tokens that it forces, and likely runners-up as leaves.
+    def forbidden(self, branch: str) -> Tensor | None:
+        """Return the guide's mask for the token after the root's branch, or after one that `add` has returned."""
+        if not self.guide:
+            return None
+        if branch not in self._masks:
+            self._masks[branch] = self._guides.get(branch, self.guide).forbidden()
+        return self._masks[branch]
 
-        Returns the tokens that the line gained. If there are none, the line stops growing.
+    def add(self, parent: int, branch: str, token: int, reach_probability: float) -> str | None:
+        """Add a guess after the node `parent`, whose branch is `branch`, and then any tokens that the guess forces.
+
+        Returns the branch of the last new node. It is None, and nothing is added, if the guess is too unlikely or can't
+        be picked. So it is if the guess ends the text, since verifying gives the token after the draft for free.
         """
-        best_token, *runners_up = map(int, candidates[0])
-        best_confidence, *runner_up_confidences = candidates[1]
-        parent = self.tip
-        parent_probability = self.line_probability
-        self.line_probability = parent_probability * best_confidence
-        self.expected_confidence = BASE_CONFIDENCE + CARRIED_CONFIDENCE * best_confidence
-
-        added = self._admit(best_token) if self.line_probability > self.floor else []
-        for token in added:
-            self.nodes.append(Node(token, self.tip, self.line_probability))
-            self.tip = len(self.nodes) - 1
-        if added and self.spare:
-            for token, confidence in zip(runners_up, runner_up_confidences, strict=True):
-                reach_probability = parent_probability * confidence
-                if reach_probability > self.floor and token not in self.eos:
-                    self.nodes.append(Node(token, parent, reach_probability))
-        self.line += added
-
-        has_room = len(self.line) < self.limit
-        self.growing = bool(added) and has_room and self.line_probability * self.expected_confidence > self.floor
-        return added
-
-    def _admit(self, token: int) -> list[int]:
-        """Return what the line gains by `token`, and advance the guide.
-
-        A token that ends the text gains nothing, since verifying gives the token after the draft for free.
-        """
-        if self.banned and token in self.banned(self.line):
-            return []
+        if not reach_probability > self.floor:
+            return None
+        if self.banned and token in self.banned(list(map(ord, branch))):
+            return None
         if self.guide:
-            picked, forced = self.guide.advance(token, None)
-            tokens = [] if self.guide.done else picked + forced
+            extended = self._guided_branch(branch, token, self.guide)
         else:
-            tokens = [] if token in self.eos else [token]
-        return tokens[: self.limit - len(self.line)]
+            extended = None if token in self.eos else branch + chr(token)
+        for character in (extended or branch)[len(branch) :]:
+            self.nodes.append(Node(ord(character), parent, reach_probability))
+            parent = len(self.nodes) - 1
+        return extended
+
+    def _guided_branch(self, branch: str, token: int, root_guide: Guide) -> str | None:
+        """Return what the guide makes of a branch if `token` is picked after it."""
+        picked_branch = branch + chr(token)
+        if picked_branch in self._guided_branches:
+            return self._guided_branches[picked_branch]
+        extended = None
+        forbidden = self.forbidden(branch)
+        if forbidden is None or not forbidden[token]:
+            guide = self._guides.get(branch, root_guide).copy()
+            picked, forced = guide.advance(token, None)
+            if not guide.done and (picked or forced):
+                extended = (branch + as_text(picked + forced))[: self.limit]
+                self._guides[extended] = guide
+        self._guided_branches[picked_branch] = extended
+        return extended
+
+    def judge(self, shortlist: Candidates, depth: int) -> Candidates:
+        """Rank a denoiser's likeliest tokens anew, by the noise that they will get after `depth` drafted ones."""
+        noise = self.noise
+        if not noise:
+            return [row[: 1 + ALTERNATIVES] for row in shortlist]
+        listed = {int(token): probability for token, probability in zip(*shortlist, strict=True) if probability > 0}
+        return as_candidates(noise.judge_shortlist(listed, depth))
+
+    def extend(self, candidates: Candidates) -> None:
+        """Add the best candidate to the line, and likely runners-up as leaves. Without the best, the line ends."""
+        parent = self.tip
+        branch = self.line
+        parent_probability = self.line_probability
+        self.growing = False
+        for place, (token, confidence) in enumerate(zip(*candidates, strict=True)):
+            extended = self.add(parent, branch, int(token), parent_probability * confidence)
+            if extended and place == 0:
+                self.line = extended
+                self.tip = len(self.nodes) - 1
+                self.line_probability = parent_probability * confidence
+                next_probability = self.line_probability * expected_confidence(confidence)
+                self.growing = len(extended) < self.limit and next_probability > self.floor
+            if not self.spare:
+                return
 
     def follow(self, block: Sequence[Candidates]) -> None:
         """Extend the line by a block that was drafted all at once, for as long as the guide allows its tokens."""
         while self.growing and len(self.line) < len(block):
-            candidates = block[len(self.line)]
-            forbidden = self.guide.forbidden() if self.guide else None
-            if forbidden is not None and forbidden[int(candidates[0][0])]:
-                return
-            self.extend(candidates)
+            self.extend(block[len(self.line)])
 
     def adopt(self, nodes: Sequence[Node]) -> None:
-        """Take a tree that was grown elsewhere, without its EOS and banned tokens and their descendants."""
-        if not self.banned and not any(node.token in self.eos for node in nodes):
+        """Take a tree that was grown elsewhere, without the guesses that `add` refuses and their descendants.
+
+        Under a guide only the likeliest are tried, and one that the guide forces anyway is certain.
+        """
+        if not (self.guide or self.banned or any(node.token in self.eos for node in nodes)):
             self.nodes = list(nodes)
             return
-        new_index = {ROOT: ROOT}
-        lines: dict[int, list[int]] = {ROOT: []}  # the tokens up to each kept node
-        for old_index, (token, parent, reach_probability) in enumerate(nodes):
-            if parent not in new_index or token in self.eos:
+        branches = {ROOT: ""}  # of the adopted guesses, by their old indices
+        new_index = {"": ROOT}  # by branch
+        tips = {""}  # the branches after which the next token is not forced
+        for old_index, (token, parent, reach_probability) in sorted(enumerate(nodes), key=_unlikeliness):
+            if parent not in branches or (self.guide and len(self.nodes) >= self.size):
                 continue
-            if self.banned and token in self.banned(lines[parent]):
-                continue
-            new_index[old_index] = len(self.nodes)
-            lines[old_index] = [*lines[parent], token]
-            self.nodes.append(Node(token, new_index[parent], reach_probability))
+            branch = branches[parent]
+            if branch in tips:
+                first_new = len(self.nodes)
+                confidence = reach_probability / _reach_probability(nodes, parent)
+                node = new_index[branch]
+                extended = self.add(node, branch, token, _reach_probability(self.nodes, node) * confidence) or branch
+                tips.add(extended)
+                for index, length in enumerate(range(len(branch) + 1, len(extended) + 1), first_new):
+                    new_index[extended[:length]] = index
+            if branch + chr(token) in new_index:
+                branches[old_index] = branch + chr(token)
 
-    def perturb(self, logits: Tensor, ids: Tensor, trained_temperature: float) -> Tensor:
-        """Give the next position's logits [classes] the noise and the mask that verifying will use, in place.
 
-        `ids` has the tokens of the first classes. Any further class stands for no single token.
-        """
-        token_logits = logits[: len(ids)]
-        if self.temperature:
-            logits *= self.logit_scale(trained_temperature)
-            token_logits += gumbel_tensor(upload([self.draw(len(self.line))], ids.device), ids)
-        forbidden = self.guide.forbidden() if self.guide else None
-        if forbidden is not None:
-            token_logits.masked_fill_(forbidden.to(logits.device)[ids], -math.inf)
-        return logits
+def _reach_probability(nodes: Sequence[Node], index: int) -> float:
+    return 1.0 if index == ROOT else nodes[index].reach_probability
 
-    def logit_scale(self, trained_temperature: float) -> float:
-        """Return the factor that brings a drafter's logits to the sequence's temperature."""
-        return trained_temperature / max(self.temperature, MIN_TEMPERATURE) if self.temperature else 1.0
+
+def _unlikeliness(numbered_node: tuple[int, Node]) -> float:
+    """A key that sorts the likeliest node first. The sort is stable, so a parent stays before its children."""
+    return -numbered_node[1].reach_probability
+
+
+def as_candidates(confidences: Probabilities) -> Candidates:
+    tokens = sorted(confidences, key=confidences.__getitem__, reverse=True)[: 1 + ALTERNATIVES]
+    return [tokens, [confidences[token] for token in tokens]]
 
 
 def rank(logits: Tensor, ids: Tensor | None = None) -> Tensor:
-    """Turn logits [..., classes] into `Candidates`, [..., 2, k] in fp32. `ids` has the tokens of the first classes."""
+    """Turn logits [..., classes] into shortlists, [..., 2, k] in fp32. `ids` has the tokens of the first classes."""
     probabilities = logits.softmax(dim=-1)
     if ids is not None:
         probabilities = probabilities[..., : ids.shape[-1]]
-    top = probabilities.topk(min(1 + ALTERNATIVES, probabilities.shape[-1]))
+    top = probabilities.topk(min(SHORTLIST, probabilities.shape[-1]))
     tokens = top.indices if ids is None else ids.gather(-1, top.indices)
     return torch.stack([tokens.float(), top.values], dim=-2)
-
-
-def sampling_draws(
-    drafts: Sequence[Draft], positions: int, device: torch.device, trained_temperature: float = 1.0
-) -> tuple[Tensor, ...]:
-    """Return the scales [drafts, 1] for the drafts' logits, and their draws [drafts, positions] for `noise_for`.
-
-    If all drafts are greedy, the tuple is empty.
-    """
-    if not any(draft.temperature for draft in drafts):
-        return ()
-    scales = upload([[draft.logit_scale(trained_temperature)] for draft in drafts], device, "float32")
-    draws = [[draft.draw(depth) if draft.temperature else NO_DRAW for depth in range(positions)] for draft in drafts]
-    return scales, upload(draws, device)
-
-
-def noise_for(draws: Tensor, tokens: Tensor) -> Tensor:
-    """Return the noise [..., n] of `tokens` [..., n] under `draws` [...]. A greedy draft's is zero."""
-    draws = draws[..., None]
-    return gumbel_tensor(draws, tokens).masked_fill_(draws == NO_DRAW, 0)
-
-
-def sampling_inputs(drafts: Sequence[Draft], positions: int, device: torch.device) -> tuple[Tensor, ...]:
-    """Do as `sampling_draws`, but give the noise [drafts, positions, vocabulary] in place of the draws."""
-    sampling = sampling_draws(drafts, positions, device)
-    if not sampling:
-        return ()
-    scales, draws = sampling
-    return scales, noise_for(draws, torch.arange(drafts[0].vocab_size, device=device))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from ..model.cues import as_text
+from .judging import Noise
 from .memory import ENDING_LENGTHS, SHORT_LENGTHS, Memory, Probabilities, weighted_sum
 
 TOP_TOKENS = 4
@@ -62,6 +63,7 @@ class History:
     5. a trained drafter's confidences.
 
     The weights are fitted to the settled tokens by least squares, for each situation, so that the sum is a probability.
+    When sampling, the sum is then judged by the noise.
     """
 
     def __init__(self, memory: Memory, sampled: bool = False) -> None:
@@ -78,17 +80,18 @@ class History:
         for token in context[self._length :]:
             self._append(token)
 
-    def guess(self, branch: str) -> Probabilities:
+    def guess(self, branch: str, noise: Noise | None = None) -> Probabilities:
         """Return the confidences for the token that follows the text and `branch`."""
-        return self._mix(*self._sources(branch))
+        confidences = self._mix(*self._sources(branch, noise))
+        return noise.judge(confidences, len(branch)) if noise else confidences
 
-    def learn(self, rows: dict[str, Sequence[float]], settled: list[int]) -> None:
+    def learn(self, rows: dict[str, Sequence[float]], settled: list[int], noise: Noise | None = None) -> None:
         """Learn from a verified draft. `rows` has `Backend.best` for each branch, and under "" for the root."""
         text = as_text(settled)
         # A guide may have forced further tokens, which have no rows.
         verified = [(text[:length], token) for length, token in enumerate(settled) if text[:length] in rows]
         for branch, token in verified:
-            self._fit_weights(branch, token)
+            self._fit_weights(branch, token, noise)
         after_rejected = self._remember_rejected(rows, text)
         for branch, token in verified:
             self.memory.remember(self._ending, _probabilities_of(rows[branch], token))
@@ -110,10 +113,12 @@ class History:
                     near_misses.append(probabilities)
         return near_misses
 
-    def _fit_weights(self, branch: str, settled_token: int) -> None:
+    def _fit_weights(self, branch: str, settled_token: int, noise: Noise | None) -> None:
         """Take one gradient step on the squared error of the guess after `branch`."""
-        situation, sources = self._sources(branch)
+        situation, sources = self._sources(branch, noise)
         confidences = self._mix(situation, sources)
+        if noise:
+            confidences = noise.judge(confidences, len(branch))
         weights = []
         for source, weight in zip(sources, self._weights(situation), strict=True):
             expected = sum(probability * confidences[token] for token, probability in source.items())
@@ -130,7 +135,7 @@ class History:
         self._after_rejected = {}
         self.trained_guesses = {}
 
-    def _sources(self, branch: str) -> tuple[Situation, tuple[Probabilities, ...]]:
+    def _sources(self, branch: str, noise: Noise | None) -> tuple[Situation, tuple[Probabilities, ...]]:
         text = self._ending + branch
         text_matches = 0
         copy = {}
@@ -145,6 +150,8 @@ class History:
         last_token = recalled[0] if len(recalled) > 1 else {}
         after_rejected = {} if branch else self._after_rejected
         trained = self.trained_guesses.get(branch, {})
+        if noise:  # a trained drafter has judged its guesses already, and the noise must count only once
+            trained = noise.undo(trained, len(branch))
         situation = self.sampled, bool(trained), text_matches, len(recalled)
         return situation, (copy, longest_ending, last_token, after_rejected, trained)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..backends.base import Backend
 from ..model.batch import MASK, Segment
 from .base import Drafter
-from .draft import Draft, rank, sampling_inputs
+from .draft import Draft, rank
 from .pacing import DraftCosts, Pacer
 
 
@@ -25,16 +25,10 @@ class MergedDrafter(Drafter):
         self.shift = int(shift)
 
     def grow(self, drafts: Sequence[Draft], pacer: Pacer) -> None:
-        all_logits = self.backend.logits(self._denoise(drafts))
-        candidates = []
-        for draft, logits in zip(drafts, all_logits.split([draft.limit for draft in drafts]), strict=True):
-            if draft.temperature:
-                scales, noise = sampling_inputs([draft], draft.limit, self.backend.device)
-                logits = logits * scales + noise[0]
-            candidates.append(rank(logits))
-        positions = iter(torch.cat(candidates).tolist())  # one read for all drafts
+        shortlists = iter(rank(self.backend.logits(self._denoise(drafts))).tolist())  # one read for all drafts
         for draft in drafts:
-            draft.follow(list(islice(positions, draft.limit)))
+            block = enumerate(islice(shortlists, draft.limit))
+            draft.follow([draft.judge(shortlist, depth) for depth, shortlist in block])
 
     def _denoise(self, drafts: Sequence[Draft]) -> Tensor:
         """Read and commit each draft's unread tokens, and return the states of a canvas of masks after them."""

@@ -1,4 +1,4 @@
-"""An adapter in the native engine: the denoising pass is one call, and so is the head's loop over a greedy draft."""
+"""An adapter in the native engine: the denoising pass is one call, and so is the head's loop over the drafts."""
 
 import ctypes
 from array import array
@@ -19,6 +19,9 @@ from ..model.description import Attention, FeedForward, Layer, Norm, Projection
 from .adapter import AdapterDrafter
 from .draft import BASE_CONFIDENCE, CARRIED_CONFIDENCE, Draft, Node
 from .pacing import Pacer
+
+FREE_TEXT_SHARE = 0.01
+"""A guide that forbids less than this share of the vocabulary is in free text, and need only prune a finished tree."""
 
 
 def _describe_matrix(matrix: Any) -> Projection:
@@ -130,8 +133,8 @@ class NativeAdapterDrafter(AdapterDrafter):
         return self.network.states(batch)
 
     def _run_head(self, states: Tensor, rows: dict[Draft, list[int]], pacer: Pacer) -> None:
-        """Grow greedy trees in C. Noise, a guide or a single line needs Python at each step."""
-        if any(draft.temperature or draft.guide or not draft.spare for draft in rows):
+        """Grow trees in C. A single line, or a guide that narrows the choice, needs Python at each step."""
+        if any(not draft.spare or _is_constrained(draft) for draft in rows):
             super()._run_head(states, rows, pacer)
             return
         trees = (abi.Tree * len(rows))()
@@ -147,6 +150,11 @@ class NativeAdapterDrafter(AdapterDrafter):
             )
 
 
+def _is_constrained(draft: Draft) -> bool:
+    forbidden = draft.forbidden("")
+    return forbidden is not None and int(forbidden.count_nonzero()) > FREE_TEXT_SHARE * len(forbidden)
+
+
 def _open_tree(tree: Any, draft: Draft, rows: list[int]) -> tuple[Any, Any]:
     """Describe an empty draft to C. Returns the buffers for its text and its guesses, which must outlive the call."""
     capacity = 1 + abi.CANDIDATES * draft.limit
@@ -156,6 +164,9 @@ def _open_tree(tree: Any, draft: Draft, rows: list[int]) -> tuple[Any, Any]:
     tree.length = len(draft.context)
     tree.limit = draft.limit
     tree.rows[:] = rows
+    if draft.noise:
+        tree.is_sampled = True
+        tree.noise = abi.Noise(*draft.noise)
     tree.guesses = ctypes.addressof(guesses)
     tree.capacity = capacity
     return text, guesses

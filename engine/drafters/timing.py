@@ -1,139 +1,240 @@
-"""Timing passes and drafts on this machine. It is only done for a backend whose text can't depend on the result."""
+"""Learning what passes and drafts cost on this machine, from those that really run.
 
+A machine's speed comes and goes with its other work, so durations can't be compared over time. But two passes that
+follow each other meet about the same speed, and the ratio of their durations tells the ratio of their sizes' costs.
+The cost curve is the backend's estimate, corrected by a robust fit to the latest of those ratios. As ratios age, the
+curve returns to the estimate, so no bad spell leaves a mark. Nothing is kept on disk.
+
+What matters most is how a pass with drafts compares with a plain one. So a plain pass is due now and then, as an
+*anchor*: often at first and whenever the curve has proved wrong, and ever more seldom while it proves right.
+"""
+
+import math
+import threading
 import time
-from dataclasses import astuple, replace
-from itertools import accumulate
-from random import Random
-from statistics import median, median_high
+from bisect import bisect_left
+from collections import deque
+from statistics import median
 from typing import NamedTuple
 
-import torch
+import numpy as np
 
-from ..backends.base import Backend, PassCosts
-from ..disk_cache import Entry, code_digest
-from ..model.batch import Segment
-from .base import Drafter
-from .draft import ALTERNATIVES, Draft
-from .pacing import DraftCosts, Pacer
+from ..backends.base import PassCosts
 
-TIMED_ROWS = (1, 2, 3, 4, 5, 6, 7, 9, 12, 13, 18, 32)
-"""Passes are timed at these sizes, which lie on both sides of each size at which a kernel's tile is full."""
-PREFIX_LENGTH = 48
-LONG_DRAFT = 6
-MIN_SWEEPS = 3
-MIN_SECONDS = 1.0
-"""Each figure is the median of at least MIN_SWEEPS sweeps over the sizes, which go on for at least this long."""
-QUIET_CPU_SHARE = 0.85
-"""If the timing got less of its cores than this, other programs disturbed it."""
-DISTURBED_LIFETIME = 3600
-"""Costs from a disturbed timing serve for only this many seconds."""
+SIZES = (*range(1, 15), 16, 18, 24, 32, 48, 64, 96, 128, 256, 512)
+"""The numbers of rows at which the curve has its points."""
+KEPT_RATIOS = 256
+HALF_LIFE = 200
+"""After so many passes a ratio counts half."""
+CONTEXT_OFFSET = 256
+"""Contexts are compared with this many tokens added, since among shorter ones attention hardly costs anything."""
 
+TREND_SPREAD = 0.15
+LOCAL_SPREAD = 0.08
+"""How far the estimate's logarithm may be wrong: in every doubling of the rows alike, and in each interval alone."""
+FIRST_JITTER = 0.04
+LEAST_JITTER = 0.02
+KEPT_JITTERS = 31
+"""The *jitter* is how far the logarithm of a ratio scatters, which two passes of the same size show."""
+OUTLIER_JITTERS = 3.0
+"""A ratio that is this many jitters from the fit counts half, and a further one ever less."""
+FIT_ROUNDS = 5
+MOST_PASSES_BETWEEN_FITS = 32
 
-def calibrate(backend: Backend, drafter: Drafter, trusting: bool) -> None:
-    """Put measured costs in place of the estimates. If `trusting`, those of an earlier start serve."""
-    entry = _cache_entry(backend, drafter)
-    stored = entry.read() if entry and trusting else None
-    if stored and (stored["quiet"] or time.time() < stored["when"] + DISTURBED_LIFETIME):
-        backend.costs = PassCosts(tuple(map(tuple, stored["pass"])), seconds=stored["seconds"])
-        drafter.costs = DraftCosts(*stored["draft"])
-        return
-    wall_start = time.perf_counter()
-    cpu_start = time.process_time()
-    backend.costs, drafter.costs = measure(backend, drafter)
-    cpu_seconds = time.process_time() - cpu_start
-    available_seconds = torch.get_num_threads() * (time.perf_counter() - wall_start)
-    if entry:
-        entry.write(
-            {
-                "pass": backend.costs.curve,
-                "seconds": backend.costs.seconds,
-                "draft": astuple(drafter.costs),
-                "quiet": cpu_seconds > QUIET_CPU_SHARE * available_seconds,
-                "when": time.time(),
-            }
-        )
+FIRST_ANCHOR_GAP = 2
+ANCHOR_GAP_GROWTH = 4
+LONGEST_ANCHOR_GAP = 128
+"""The passes from one anchor to the next."""
+LEAST_SURPRISE = 0.15
+"""An anchor proves the curve wrong if its ratio is an outlier, and its logarithm is off by at least this much."""
+SPEED_CHANGE = 0.3
+"""If the logarithm of the machine's speed moves this far, the curve may have changed too, and an anchor is due."""
+
+RECENT = 9
+"""The duration of a pass, a draft or a head's step is the median of so many."""
+LONGEST_DRAFTING = 3.0
+"""A draft that took more than this many times the usual was interrupted, and counts as if it had taken that long."""
 
 
-def _cache_entry(backend: Backend, drafter: Drafter) -> Entry | None:
-    label = backend.backbone.label
-    if not (label and backend.identity):
-        return None
-    return Entry(
-        "costs", label, backend.identity, code_digest(), torch.get_num_threads(), drafter.kind, drafter.weights
-    )
+def clock() -> float:
+    """The seconds that all of pacing goes by."""
+    return time.perf_counter()
 
 
-class _DraftTime(NamedTuple):
+class TimedPass(NamedTuple):
+    rows: int
+    sequences: int
+    context: float  # the mean number of cached tokens in its sequences
     seconds: float
-    head_steps: int
+
+    @property
+    def is_plain(self) -> bool:
+        return self.rows == self.sequences
+
+    @property
+    def load(self) -> tuple[float, float]:
+        """What else than the rows decides its cost, in doublings."""
+        return math.log2(self.context + CONTEXT_OFFSET), math.log2(self.sequences)
 
 
-class _Stopwatch:
-    """Times passes and drafts behind a short prefix of random tokens."""
-
-    def __init__(self, backend: Backend, drafter: Drafter) -> None:
-        rng = Random(0)
-        self.backend = backend
-        self.drafter = drafter
-        self.ids = [rng.randrange(backend.backbone.config.vocab_size) for _ in range(PREFIX_LENGTH + TIMED_ROWS[-1])]
-        self.cache = backend.kv_pool().open([], expected=len(self.ids))
-        self.pacer = Pacer(backend.costs, drafter.costs)
-
-    def read_prefix(self) -> None:
-        output = self.backend.forward(self.backend.batch([Segment(self.cache, self.ids[:PREFIX_LENGTH])]))
-        self.drafter.observe(output)
-        output.commit([range(PREFIX_LENGTH)])
-
-    def time_pass(self, rows: int) -> float:
-        backend = self.backend
-        started = time.perf_counter()
-        output = backend.forward(backend.batch([Segment(self.cache, self.ids[PREFIX_LENGTH : PREFIX_LENGTH + rows])]))
-        backend.best(backend.logits(output.hidden(0)))
-        return time.perf_counter() - started
-
-    def time_draft(self, depth: int) -> _DraftTime:
-        # With a negative floor, no token is too unlikely, and the draft reaches its full depth.
-        draft = Draft(self.cache, self.ids[: PREFIX_LENGTH + 1], depth, floor=-1.0, spare=ALTERNATIVES)
-        started = time.perf_counter()
-        self.drafter.grow([draft], self.pacer)
-        return _DraftTime(time.perf_counter() - started, draft.steps)
+class _Ratio(NamedTuple):
+    rows: int
+    earlier_rows: int
+    excess: float  # the logarithm of the two passes' ratio, less the estimate's
+    number: int  # of the later pass
+    context_load: float
+    sequences_load: float
 
 
-def measure(backend: Backend, drafter: Drafter) -> tuple[PassCosts, DraftCosts]:
-    """Time passes and drafts in turns, as in decoding, so that each finds the CPU's caches as the other leaves them."""
-    stopwatch = _Stopwatch(backend, drafter)
-    has_own_pass = drafter.denoises and not drafter.full_depth
-    sweeps: list[list[float]] = []
-    short_drafts = []
-    long_drafts = []
-    with stopwatch.cache.pool.lock, backend.running():
-        stopwatch.read_prefix()
-        started = time.perf_counter()
-        while len(sweeps) < MIN_SWEEPS or time.perf_counter() < started + MIN_SECONDS:
-            stopwatch.time_pass(1)  # discarded: right after the longest pass it takes up to a fifth longer
-            sweeps.append([stopwatch.time_pass(rows) for rows in TIMED_ROWS])
-            if has_own_pass:
-                short_drafts.append(stopwatch.time_draft(1))
-                stopwatch.time_pass(1)
-                long_drafts.append(stopwatch.time_draft(LONG_DRAFT))
-
-    seconds = _never_falling([median(times) for times in zip(*sweeps, strict=True)])
-    unit = seconds[0]
-    curve = tuple((rows, pass_seconds / unit) for rows, pass_seconds in zip(TIMED_ROWS, seconds, strict=True))
-    draft_costs = drafter.costs
-    if has_own_pass:  # only a head's step is needed, as the pacer clocks whole drafts itself
-        step_seconds = _head_step_seconds(median_high(short_drafts), median_high(long_drafts))
-        draft_costs = replace(draft_costs, head=step_seconds / unit)
-    return PassCosts(curve, seconds=unit), draft_costs
+def _design(rows: np.ndarray) -> np.ndarray:
+    """For each number of rows, the share of each interval between SIZES that lies below it."""
+    return np.clip((rows[:, None] - SIZES[:-1]) / np.diff(SIZES), 0, 1)
 
 
-def _never_falling(times: list[float]) -> list[float]:
+def _prior_precision() -> np.ndarray:
+    doublings = np.diff(np.log2(SIZES))
+    return np.linalg.inv(TREND_SPREAD**2 * np.outer(doublings, doublings) + LOCAL_SPREAD**2 * np.eye(len(doublings)))
+
+
+_PRIOR_PRECISION = _prior_precision()
+
+
+class Timings:
+    """What one engine has learnt about its machine. All its pacers share it, from any thread."""
+
+    def __init__(self, estimate: PassCosts) -> None:
+        self.estimate = estimate
+        self.costs = estimate
+        self.most_compared_rows = 0  # in any pass that a ratio has been taken of
+        self._lock = threading.Lock()
+        self._passes = 0
+        self._next_fit = 0
+        self._jitters = deque([FIRST_JITTER] * 3, maxlen=KEPT_JITTERS)
+        self._anchor_gap = FIRST_ANCHOR_GAP
+        self._next_anchor = FIRST_ANCHOR_GAP
+        self._was_surprised = False  # by the last anchor
+        self._fitted_unit_seconds: float | None = None
+        self._load = (0.0, 0.0)
+        self._ratios: deque[_Ratio] = deque(maxlen=KEPT_RATIOS)
+        self._last_timed: dict[int, int] = {}  # for a point of the curve, the number of the last pass near it
+        self._recent_passes: deque[TimedPass] = deque(maxlen=RECENT)
+        self._recent_drafts: deque[float] = deque(maxlen=RECENT)
+        self._recent_steps: deque[float] = deque(maxlen=RECENT)
+
+    def add_pass(self, timed: TimedPass, earlier: TimedPass | None) -> None:
+        """Take in a pass. `earlier` is the one just before it, if there was one."""
+        with self._lock:
+            self._passes += 1
+            self._load = timed.load
+            self._recent_passes.append(timed)
+            self._last_timed[_nearest_point(timed.rows)] = self._passes
+            if earlier and earlier.sequences == timed.sequences:
+                self._compare(timed, earlier)
+            if timed.is_plain:
+                self._next_anchor = self._passes + self._anchor_gap
+
+    def _compare(self, timed: TimedPass, earlier: TimedPass) -> None:
+        excess = _excess(timed, earlier, self.estimate)
+        if timed.rows == earlier.rows:
+            self._jitters.append(abs(excess))
+            return
+        self._ratios.append(_Ratio(timed.rows, earlier.rows, excess, self._passes, *self._load))
+        self.most_compared_rows = max(self.most_compared_rows, timed.rows, earlier.rows)
+        if timed.is_plain:
+            self._check_curve(timed, earlier)
+
+    def _check_curve(self, anchor: TimedPass, earlier: TimedPass) -> None:
+        """One surprise may be an interruption. After two in a row the machine has changed, so older ratios go."""
+        miss = abs(_excess(anchor, earlier, self.costs))
+        is_surprised = miss > max(LEAST_SURPRISE, OUTLIER_JITTERS * self._jitter())
+        if is_surprised and self._was_surprised:
+            for _ in range(len(self._ratios) - RECENT):
+                self._ratios.popleft()
+            self._next_fit = 0
+        if is_surprised:
+            self._anchor_gap = FIRST_ANCHOR_GAP
+        else:
+            self._anchor_gap = min(self._anchor_gap * ANCHOR_GAP_GROWTH, LONGEST_ANCHOR_GAP)
+        self._was_surprised = is_surprised
+
+    @property
+    def anchor_is_due(self) -> bool:
+        return self._passes >= self._next_anchor
+
+    def passes_since(self, rows: int) -> int:
+        """How long ago a pass of about this size was timed."""
+        return self._passes - self._last_timed.get(_nearest_point(rows), 0)
+
+    def current_costs(self) -> PassCosts:
+        """The cost curve, which is fitted again now and then: often at first, and less often as it settles."""
+        with self._lock:
+            if self._ratios and self._passes >= self._next_fit:
+                self._watch_speed()
+                self.costs = self._fit()
+                self._fitted_unit_seconds = self._unit_seconds()
+                self._next_fit = self._passes + min(max(self._passes // 4, 1), MOST_PASSES_BETWEEN_FITS)
+            return self.costs
+
+    def drafting_cost(self, seconds: float) -> float | None:
+        """Take in the time that a round's drafts took, and return it as a cost, once passes have been timed."""
+        with self._lock:
+            self._recent_drafts.append(seconds)
+            if not self._recent_passes:
+                return None
+            return min(seconds, LONGEST_DRAFTING * median(self._recent_drafts)) / self._unit_seconds()
+
+    def add_step(self, seconds: float, sequences: int) -> None:
+        """Take in the time of one step of a drafter's head."""
+        with self._lock:
+            if self._recent_passes:
+                self._recent_steps.append(seconds / self._unit_seconds() / self.costs.full_pass(sequences))
+
+    def step_share(self) -> float | None:
+        """What a head's step costs, as a share of a plain pass for the same sequences, if any has been timed."""
+        with self._lock:
+            return median(self._recent_steps) if self._recent_steps else None
+
+    def _unit_seconds(self) -> float:
+        """How long a pass over a single token takes at present."""
+        return median(timed.seconds / self.costs.full_pass(timed.rows) for timed in self._recent_passes)
+
+    def _jitter(self) -> float:
+        return max(median(self._jitters), LEAST_JITTER)
+
+    def _watch_speed(self) -> None:
+        earlier = self._fitted_unit_seconds
+        if earlier and abs(math.log(self._unit_seconds() / earlier)) > SPEED_CHANGE:
+            self._next_anchor = 0
+
+    def _fit(self) -> PassCosts:
+        """Fit the estimate's error in each interval between SIZES, by least squares, reweighted against outliers."""
+        rows, earlier_rows, excess, numbers, *loads = np.array(self._ratios).T
+        design = _design(rows) - _design(earlier_rows)
+        distances = sum((load - present) ** 2 for load, present in zip(loads, self._load, strict=True))
+        relevance = 0.5 ** ((self._passes - numbers) / HALF_LIFE) * np.exp(-distances)
+        jitter = self._jitter()
+        errors = np.zeros(len(SIZES) - 1)
+        for _ in range(FIT_ROUNDS):
+            residuals = excess - design @ errors
+            weights = relevance / (2 * jitter**2) / (1 + (residuals / (OUTLIER_JITTERS * jitter)) ** 2)
+            weighted = design.T * weights
+            errors = np.linalg.solve(weighted @ design + _PRIOR_PRECISION, weighted @ excess)
+        estimated = np.array([self.estimate.full_pass(size) for size in SIZES])
+        costs = _never_falling(estimated * np.exp(np.cumsum([0, *errors])))
+        return PassCosts(tuple(zip(SIZES, (costs / costs[0]).tolist(), strict=True)))
+
+
+def _excess(timed: TimedPass, earlier: TimedPass, costs: PassCosts) -> float:
+    """The logarithm of the ratio of two passes' durations, less that of their costs."""
+    return math.log(timed.seconds / earlier.seconds * costs.full_pass(earlier.rows) / costs.full_pass(timed.rows))
+
+
+def _nearest_point(rows: int) -> int:
+    return bisect_left(SIZES, rows)
+
+
+def _never_falling(costs: np.ndarray) -> np.ndarray:
     """Level out each dip, half from either side. More rows never take less time, so a dip is noise."""
-    highest_so_far = accumulate(times, max)
-    lowest_from_here = list(accumulate(reversed(times), min))[::-1]
-    return [(high + low) / 2 for high, low in zip(highest_so_far, lowest_from_here, strict=True)]
-
-
-def _head_step_seconds(short: _DraftTime, long: _DraftTime) -> float:
-    extra_steps = long.head_steps - short.head_steps
-    return max(long.seconds - short.seconds, 0) / extra_steps if extra_steps > 0 else 0
+    highest_so_far = np.maximum.accumulate(costs)
+    lowest_from_here = np.minimum.accumulate(costs[::-1])[::-1]
+    return (highest_so_far + lowest_from_here) / 2

@@ -14,11 +14,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 from diffusion_lfm.engine import disk_cache
-from diffusion_lfm.engine.backends.base import PassCosts
 from diffusion_lfm.engine.backends.native.build import kernels
 from diffusion_lfm.engine.backends.native.kernels import Kernels
 from diffusion_lfm.engine.backends.selftest import SelfTest
-from diffusion_lfm.engine.drafters import timing
 from diffusion_lfm.engine.hub import fingerprint
 from diffusion_lfm.engine.model import backbone
 from helpers import PROMPT, backbone_tokens, load, new_tokens, python, run
@@ -29,7 +27,7 @@ pytestmark = [
     pytest.mark.slow,
 ]
 
-WORK = {"packed": "pack", "verdict": "_run_reference", "fingerprint": "_hash_values", "costs": "measure"}
+WORK = {"packed": "pack", "verdict": "_run_reference", "fingerprint": "_hash_values"}
 """For each kind of entry, the work that it saves."""
 
 
@@ -57,7 +55,6 @@ def site(adapter_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("DIFFUSION_LFM_CACHE", str(tmp_path / "cache"))
     for module in (backbone, fingerprint):
         monkeypatch.setattr(module, "MIN_CACHED_PARAMETERS", 0)
-    monkeypatch.setattr(timing, "measure", lambda _, drafter: (PassCosts.estimate(near=0.0123), drafter.costs))
 
     def count(owner, name):
         original = getattr(owner, name)
@@ -68,7 +65,7 @@ def site(adapter_folder, tmp_path, monkeypatch):
 
         monkeypatch.setattr(owner, name, counted)
 
-    for spied in ((Kernels, "call"), (SelfTest, "_run_reference"), (fingerprint, "_hash_values"), (timing, "measure")):
+    for spied in ((Kernels, "call"), (SelfTest, "_run_reference"), (fingerprint, "_hash_values")):
         count(*spied)
 
     def start(change=lambda model: None):
@@ -95,7 +92,6 @@ def site(adapter_folder, tmp_path, monkeypatch):
 def test_a_warm_start_repeats_none_of_the_work(site):
     assert site.start() == (site.expected, set(WORK))
     assert site.start() == (site.expected, set())
-    assert site.model.engine().backend.costs == PassCosts.estimate(near=0.0123)
 
 
 @pytest.mark.parametrize("files", [*(f"{kind}-*.json" for kind in WORK), "packed-*.bin"])

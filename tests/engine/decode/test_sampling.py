@@ -27,7 +27,7 @@ def assert_distributed_as(counts, probabilities):
 def test_sampled_speculation_has_the_backbones_distribution(shared_model, monkeypatch):
     model, prompt, temperature = shared_model("llama"), PROMPT * 2, 0.8
     monkeypatch.setattr("diffusion_lfm.engine.drafters.pacing.Pacer._price", lambda self, rows: 0.0)  # always draft
-    monkeypatch.setattr("diffusion_lfm.engine.drafters.pacing.LEAST_CHANCE", 0.0)
+    monkeypatch.setattr("diffusion_lfm.engine.drafters.pacing.MIN_REACH_PROBABILITY", 0.0)
     exact = {(): 1.0}
     for _ in range(4):
         logits = model(on_device([prompt + list(path) for path in exact])).logits[:, -1].detach()

@@ -1,6 +1,5 @@
 """The cost model's choices, against a search through all of them."""
 
-from dataclasses import replace
 from functools import partial
 from itertools import combinations, count
 from random import Random
@@ -9,6 +8,7 @@ import pytest
 from diffusion_lfm import DiffusionLFM
 from diffusion_lfm.engine.backends.base import TILE, PassCosts
 from diffusion_lfm.engine.drafters.pacing import ALLOWANCE, FIRST_CREDIT, DraftCosts, Pacer
+from diffusion_lfm.engine.drafters.timing import TimedPass, Timings
 from helpers import DEVICE, EOS, run, tiny_backbone
 from hypothesis import given
 from hypothesis import strategies as st
@@ -88,8 +88,9 @@ def test_drafts_that_cost_nothing_never_pause():
 
 def test_where_passes_were_timed_the_clock_prices_drafts(monkeypatch):
     """The estimate says that they are free, and each takes a tenth of a pass."""
-    monkeypatch.setattr("time.thread_time", partial(next, count(step=0.001)))
-    pacer, drafted = Pacer(replace(CPU, seconds=0.01), DraftCosts(denoise=0)), 0
+    monkeypatch.setattr("diffusion_lfm.engine.drafters.timing.clock", partial(next, count(step=0.001)))
+    pacer, drafted = Pacer(CPU, DraftCosts(denoise=0), Timings(CPU)), 0
+    pacer.note_pass(TimedPass(1, 1, 0, 0.01))
     for _ in range(200):
         if pacer.should_draft(1):
             with pacer.working():

@@ -62,7 +62,6 @@ def kept(monkeypatch, tmp_path):
     for module in (quantizer, tensor_cache, backbone_module):
         monkeypatch.setattr(module, "MIN_CACHED_PARAMETERS", 0)
     monkeypatch.setattr("diffusion_lfm.engine.hub.calibration.TOKENS", 8)
-    monkeypatch.setattr("diffusion_lfm.engine.drafters.timing.MIN_SECONDS", 0)
     return tmp_path / "cache"
 
 

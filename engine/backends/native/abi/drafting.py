@@ -43,12 +43,15 @@ Adapter = struct(
     canvas_length=Size,
 )
 Guess = struct("Guess", token=Size, parent=Size, depth=Size, open=Size, reach_probability=Real, child_confidence=Real)
+Noise = struct("Noise", key=Size, position=Size, level=Real)
 Tree = struct(
     "Tree",
     text=Address,
     length=Size,
     limit=Size,
     rows=Size * DENOISED,
+    is_sampled=Size,
+    noise=Noise,
     guesses=Address,
     capacity=Size,
     count=Size,

@@ -67,13 +67,22 @@ typedef struct {
     double child_confidence;  /* The confidence that its best child is expected to have. */
 } Guess;
 
+/* The noise that will decide a draft's tokens, as `engine/drafters/judging.py` explains. */
+typedef struct {
+    int64_t key;
+    int64_t position; /* Of the first drafted token. */
+    double level;
+} Noise;
+
 /* A draft that an adapter's head grows. The call fills in `guesses`, `count` and `steps`. */
 typedef struct {
     int32_t *text;          /* [length + limit]: the context, and then room for one branch. */
     int64_t length;         /* The number of tokens in the context. */
     int64_t limit;          /* The greatest depth that a node may have. */
     int64_t rows[DENOISED]; /* The rows with the states of its first canvas positions. Later ones take the last. */
-    Guess *guesses;         /* [capacity]. The first is the root, and a parent comes before its children. */
+    int64_t is_sampled;     /* If not, `noise` is ignored. */
+    Noise noise;
+    Guess *guesses; /* [capacity]. The first is the root, and a parent comes before its children. */
     int64_t capacity;
     int64_t count;
     int64_t steps; /* The number of the head's steps in which this tree took part. */

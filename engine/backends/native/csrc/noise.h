@@ -46,8 +46,8 @@ INLINE uint64_t draw_at(uint64_t key, int64_t position) { return split_mix(key, 
 
 INLINE float gumbel(uint64_t draw, int64_t token) { return gumbel_of_bits(split_mix(draw, token)); }
 
-/* Sample from the softmax of `scores`: find the token whose score plus noise is largest, and of equal ones the earliest.
- * If no score is above -INFINITY, the result is 0.
+/* Sample from the softmax of `scores`: find the token whose score plus noise is largest, and of equal ones the
+ * earliest. If no score is above -INFINITY, the result is 0.
  *
  * Few tokens need their noise, since a stretch of them can't win if its best score with its best noise does not. */
 static inline int64_t noisy_argmax(const float *scores, int64_t width, uint64_t draw) {

@@ -1,5 +1,6 @@
 /* Growing drafts with an adapter's head. Each step of the head finds the children of the most promising nodes. */
 #include "adapter.h"
+#include "judging.h"
 #include "rows.h"
 
 static const int64_t MATCH_STEPS[] = {MATCH_LENGTHS};
@@ -101,13 +102,8 @@ static int64_t plan_rows(Growth *growth, Tree *tree, int64_t row) {
 
 /* ---- After a step: add the children ---- */
 
-typedef struct {
-    int64_t token;
-    float confidence;
-} Candidate;
-
-/* Find a row's likeliest tokens, best first. */
-static void rank_candidates(const Growth *growth, int64_t row, Candidate candidates[CANDIDATES]) {
+/* Find a row's `count` likeliest tokens, best first. */
+static void rank_candidates(const Growth *growth, int64_t row, Candidate *candidates, int count) {
     const Adapter *adapter = growth->head.adapter;
     const int64_t size = adapter->readout.outputs;
     const int64_t padded = round_up(class_count(adapter), LANES);
@@ -117,16 +113,13 @@ static void rank_candidates(const Growth *growth, int64_t row, Candidate candida
     const float total = exponentiate(weights, padded);
 
     /* Keep a sorted list. The last class stands for many tokens, so it is no candidate. */
-    for (int i = 0; i < CANDIDATES; i++) candidates[i] = (Candidate){0, 0};
+    for (int i = 0; i < count; i++) candidates[i] = (Candidate){0, 0};
     for (int64_t j = 0; j <= size + CLASS_OUTSIDE_COPY; j++) {
-        if (!(weights[j] > candidates[CANDIDATES - 1].confidence)) continue;
-        int rank = CANDIDATES - 1;
-        for (; rank > 0 && weights[j] > candidates[rank - 1].confidence; rank--)
-            candidates[rank] = candidates[rank - 1];
+        if (!(weights[j] > candidates[count - 1].confidence)) continue;
         const int64_t token = j < size ? adapter->vocabulary[j] : max64(growth->cues[row].copy, 0);
-        candidates[rank] = (Candidate){token, weights[j]};
+        insert_sorted(candidates, count, (Candidate){token, weights[j]});
     }
-    for (int i = 0; i < CANDIDATES; i++) candidates[i].confidence /= total;
+    for (int i = 0; i < count; i++) candidates[i].confidence /= total;
 }
 
 /* Add those of a row's candidates that pay for a row in the backbone. Returns the child that is the row's copy. */
@@ -134,8 +127,9 @@ static int64_t add_children(const Growth *growth, Tree *tree, int64_t row, int64
     const Pace *pace = growth->pace;
     Guess *parent = tree->guesses + node;
     parent->open = 0;
-    Candidate candidates[CANDIDATES];
-    rank_candidates(growth, row, candidates);
+    Candidate candidates[SHORTLIST];
+    rank_candidates(growth, row, candidates, tree->is_sampled ? SHORTLIST : CANDIDATES);
+    if (tree->is_sampled) judge_shortlist(tree->noise, parent->depth, candidates);
     int64_t copy_node = NO_NODE;
     for (int i = 0; i < CANDIDATES && tree->count < tree->capacity; i++) {
         const double reach_probability = parent->reach_probability * candidates[i].confidence;

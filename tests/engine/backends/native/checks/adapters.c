@@ -89,6 +89,8 @@ static Tree random_tree(void) {
     Tree tree = {.length = below(3) ? 1 + below(60) : 1, .limit = 1 + below(20), .rows = {below(ROWS), 0, ROWS - 1}};
     const int64_t period = 1 + below(4);
     tree.capacity = 2 + below(CANDIDATES * tree.limit);
+    tree.is_sampled = below(2);
+    tree.noise = (Noise){.key = below(1000), .position = tree.length, .level = 1.5 + 1.5 * uniform()};
     tree.text = NEW(int32_t, tree.length + tree.limit);
     tree.guesses = NEW(Guess, tree.capacity);
     EACH (i, tree.length) tree.text[i] = i < period ? below(VOCABULARY) : tree.text[i - period];

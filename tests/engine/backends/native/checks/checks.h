@@ -70,3 +70,5 @@ void check_forests(void);
 void check_faults(void);
 void check_adapter(void);
 void check_pool(void);
+void check_sampling(void);
+void check_published(void);

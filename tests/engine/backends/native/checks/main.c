@@ -5,9 +5,10 @@ static const struct {
     const char *name;
     void (*run)(void);
 } checks[] = {
-    {"products", check_products}, {"best", check_best},       {"halves", check_halves}, {"quantize", check_quantize},
-    {"checksum", check_checksum}, {"forests", check_forests}, {"faults", check_faults}, {"adapter", check_adapter},
-    {"pool", check_pool},         {"bf12", check_bf12},
+    {"products", check_products}, {"best", check_best},         {"halves", check_halves},
+    {"quantize", check_quantize}, {"checksum", check_checksum}, {"forests", check_forests},
+    {"faults", check_faults},     {"adapter", check_adapter},   {"pool", check_pool},
+    {"bf12", check_bf12},         {"sampling", check_sampling}, {"published", check_published},
 };
 
 int main(int count, char **names) {
