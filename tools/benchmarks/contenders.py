@@ -76,7 +76,7 @@ Contender = Callable[[Case], Result]
 def parse(spec: str) -> tuple[str, dict[str, Any]]:
     """Split a spec such as "steps,steps=4" into the contender's name and its options."""
     name, *pairs = spec.split(",")
-    if name not in (*METHODS, *RIVALS, "rollouts") or not all("=" in pair for pair in pairs):
+    if name not in (*METHODS, *RIVALS, "rollouts", "passes") or not all("=" in pair for pair in pairs):
         raise ValueError(f"The contender {spec!r} must be transformers, llama.cpp or a method, then ,option=value.")
     options = {}
     for pair in pairs:

@@ -12,7 +12,9 @@ from ...engine.extras import require
 from ...engine.files import replacing
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_ARCHITECTURES = {"llama": "LLAMA", "lfm2": "LFM2", "lfm2_moe": "LFM2MOE"}
+_ARCHITECTURES = {"llama": "LLAMA", "lfm2": "LFM2", "lfm2_moe": "LFM2MOE", "lfm2_diffusion": "LFM2"}
+# llama.cpp runs the parent of the block-diffusion LFM, which lacks these.
+_DIFFUSION_ONLY = ("model.sigma_embed.", "model.adaln_", "model.selfcond_")
 # llama.cpp takes these settings for granted.
 _ASSUMED = {
     "hidden_act": "silu",
@@ -92,7 +94,7 @@ def _metadata(backbone: Any, gguf: Any) -> dict[str, Any]:
         "shortconv_l_cache": config.conv_L_cache,
         "head_count_kv": [0 if kind == "conv" else config.num_key_value_heads for kind in config.layer_types],
     }
-    if config.model_type == "lfm2":  # Its layers may adjust the config's width.
+    if config.model_type != "lfm2_moe":  # Its layers may adjust the config's width.
         return metadata | {"feed_forward_length": backbone.model.layers[0].feed_forward.w1.out_features}
     return metadata | {
         "leading_dense_block_count": config.num_dense_layers,
@@ -106,6 +108,8 @@ def _metadata(backbone: Any, gguf: Any) -> dict[str, Any]:
 def _tensors(backbone: Any) -> Iterator[tuple[str, Tensor]]:
     """Yield views of the weights in llama.cpp's shapes, under names that the gguf package knows."""
     for name, values in backbone.state_dict().items():
+        if name.startswith(_DIFFUSION_ONLY):
+            continue
         if name.endswith("experts.gate_up_proj"):  # [experts, 2 * width, hidden]
             for part, half in zip(("gate", "up"), values.chunk(2, dim=1), strict=True):
                 yield name.replace("gate_up_proj", f"{part}_proj.weight"), half

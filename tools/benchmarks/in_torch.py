@@ -16,6 +16,7 @@ from ...engine.structure.schemas import compile_schema
 from ...engine.structure.vocabulary import Vocabulary
 from ..chat import answer_batch, eos_ids, pad_left
 from .contenders import Case, Contender, Result, parse
+from .passes import passes_contender
 from .sizes import decoder_bytes
 
 STATIC_CACHE_TOKENS = 768
@@ -27,6 +28,8 @@ def torch_contender(model: Any, spec: str) -> Contender:
     options.pop("quantize", None)  # It has already chosen the model.
     if name == "transformers":
         return Transformers(model, options)
+    if name == "passes":
+        return passes_contender(model, options)
     return Ours(model, name, options)
 
 

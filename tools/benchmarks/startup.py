@@ -10,6 +10,10 @@ def peak_bytes() -> int:
     """Return this process's largest resident size so far. On Linux, getrusage would start from its parent's."""
     if sys.platform == "linux":
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    if sys.platform == "win32":  # It has no getrusage. accelerate depends on psutil.
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
