@@ -84,7 +84,7 @@ class ReplyGuide(Guide):
         self.end_think = spelling.encode(END_THINK)
 
         self.phase = _Phase.THINKING if thinking else _Phase.TEXT
-        self.has_thought = bool(thinking)
+        self.has_thought = thinking is not None
         self.free_text = b""  # This is what the reasoning, the free text or the gap after a call has come to so far.
         self.call: Grammar | None = None
         self.call_texts: tuple[bytes, ...] = ()  # Each stood between a finished pair of markers.

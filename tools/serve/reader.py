@@ -44,7 +44,6 @@ class Reader:
         self,
         stops: Sequence[str],
         thinking: bool | None = False,
-        opening: str | None = None,
         bound: bool = False,
         tools: Toolset | None = None,
         barred: str | None = None,
@@ -53,12 +52,14 @@ class Reader:
         self.stops = stops
         self.thinking = thinking
         self.tools = tools
-        self.opening = tools.syntax.opening if tools else opening or barred
+        self.opening = tools.syntax.opening if tools else barred
         self.bound = bound
         self.barred = barred
         self.stopped = False  # A stop string, or the barred marker, has ended the answer.
         self.stop_string: str | None = None
-        self.calls_in_reasoning: list[ToolCall] = []  # The reasoning ended with these.
+        self.calls_in_reasoning: list[ToolCall] = []  # The reasoning ended with these, or the content was only these.
+        # The content is kept back while it may be calls without their markers.
+        self._unmarked_start = tools.syntax.unmarked_start if tools and starts_text and not bound else None
         self.calling = False  # The rest of the answer is tool calls, which its guide reads.
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._pending = ""  # This text is kept back, as it may yet become a marker.
@@ -125,6 +126,8 @@ class Reader:
         match = _find(markers, self._pending, last)
         if self._hidden:
             match = _earliest(match, self._find_stop_in_hidden(last))
+        if not match.marker and self._may_be_unmarked_calls(last):
+            return ""
         content = self._take(match.position)
         if match.marker:
             self.stop_string = match.marker if match.marker in self.stops else None
@@ -133,6 +136,17 @@ class Reader:
         if content and self.bound:  # The answer is JSON, then, and no call.
             self.opening = None
         return content
+
+    def _may_be_unmarked_calls(self, last: bool) -> bool:
+        """Whether the pending content must wait. If it is the whole content, and is such calls, they are taken."""
+        if not (self.tools and self._unmarked_start and self._may_start_with(self._unmarked_start)):
+            self._unmarked_start = None
+            return False
+        if not last:
+            return True
+        calls = self.tools.unmarked_calls(self._pending)
+        self.calls_in_reasoning = calls or self.calls_in_reasoning
+        return bool(calls)
 
     def _may_start_with(self, opening: str) -> bool:
         return opening.startswith(self._pending.lstrip(string.whitespace)[: len(opening)])

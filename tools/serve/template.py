@@ -19,8 +19,12 @@ from .habits import SHORT_ID_LENGTH, Habits, call_entry, find_habits, tool_entry
 from .request import Conversation, Image, PastCall, Turn
 from .spelling import END_THINK, THINK, Spelling
 
-_INSTRUCTIONS = "You can call these functions:\n{tools}\n\nTo call one, answer in this form:\n{example}"
-_AFTER_RESULTS = "If that is all you need, answer me now in plain words."
+_INSTRUCTIONS = (
+    "You can call these functions:\n{tools}\n\nTo call one, answer in this form:\n{example}\n"
+    "If you can answer from your own knowledge, as with greetings, general facts and arithmetic, "
+    "just answer in plain words."
+)
+_AFTER_RESULTS = "If that is all you need, tell me the answer now in a plain sentence."
 _TOKENS_OF_A_MARKER = 16  # A marker and the whitespace after it take no more.
 
 
@@ -76,9 +80,9 @@ class Template:
         variable = conversation.variables.get("enable_thinking")
         return conversation.thinking if variable is None else bool(variable)
 
-    def thinking(self, prompt: list[int], conversation: Conversation | None = None) -> bool | None:
+    def thinking(self, prompt: list[int], conversation: Conversation) -> bool | None:
         """True if the prompt leaves the reasoning open, False if it has closed it, and None if it does neither."""
-        if conversation and conversation.continues:
+        if conversation.continues:
             last_message = self._message(conversation.turns[-1])
             if unfinished_reasoning(last_message) is not None:
                 return True

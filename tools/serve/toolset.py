@@ -1,6 +1,7 @@
 """The functions that an answer may call, each with the schema that its arguments are held to."""
 
 import json
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ...engine.structure.matchers import byte_tokenizer, make_matcher
 from ...engine.structure.schemas import read_schema, schema_faults
+from ...engine.structure.scopes import present_scope
 from .calls.base import CallGrammar, Schemas, Syntax, ToolCall
 from .calls.lark import fault_in
 from .calls.loosening import enforceable, outline
@@ -72,10 +74,21 @@ class Toolset:
         pieces = text.rsplit(self.syntax.opening, MAX_OPENINGS_TRIED)
         for count in range(1, len(pieces)):
             before = self.syntax.opening.join(pieces[:count])
-            after, calls = self.leading_calls(text[len(before) :])
-            if calls and not after.strip() and all(map(self.is_valid, calls)):
-                return TextAndCalls(before, calls if self.parallel else calls[:1])
+            calls = self._only_calls(text[len(before) :])
+            if calls:
+                return TextAndCalls(before, calls)
         return TextAndCalls(text, [])
+
+    def unmarked_calls(self, text: str) -> list[ToolCall]:
+        """The calls of an answer that is nothing but valid calls without their markers."""
+        lines = [line.strip() for line in text.split("\n")]
+        return self._only_calls("".join(self.syntax.with_markers(line) for line in lines if line))
+
+    def _only_calls(self, text: str) -> list[ToolCall]:
+        rest, calls = self.leading_calls(text)
+        if rest.strip() or not all(map(self.is_valid, calls)):
+            return []
+        return calls if self.parallel else calls[:1]
 
     @cached_property
     def _byte_matcher(self) -> Any:
@@ -115,6 +128,7 @@ def _fitting_schemas(functions: list[Function], syntax: Syntax) -> Schemas:
     strict_schemas = [function.parameters for function in functions if function.strict]
     check_schema_size(strict_schemas)
     room = MAX_SCHEMA_BYTES - schema_size(strict_schemas)
+    scope = present_scope.get()
     schemas = {}
     for function in functions:
         schema = _arguments_schema(function.parameters)
@@ -123,7 +137,7 @@ def _fitting_schemas(functions: list[Function], syntax: Syntax) -> Schemas:
             schema = schema if schema_size(schema) <= room else _ANY_ARGUMENTS
             room -= schema_size(schema)
         try:
-            schemas[function.name] = _enforced_schema(json.dumps(schema), bool(function.strict), syntax)
+            schemas[function.name] = _enforced_schema(json.dumps(schema), bool(function.strict), syntax, scope)
         except _UNUSABLE as error:
             raise ValueError(f"The function {function.name} is strict, and can't be enforced. {error}") from error
     return schemas
@@ -141,8 +155,8 @@ def _arguments_schema(parameters: dict[str, Any] | None) -> dict[str, Any]:
     return schema
 
 
-@lru_cache(maxsize=256)  # An agent sends the same tools with every request.
-def _enforced_schema(schema_text: str, is_strict: bool, syntax: Syntax) -> dict[str, Any]:
+@lru_cache(maxsize=256)  # An agent sends the same tools with every request. No entry serves another scope.
+def _enforced_schema(schema_text: str, is_strict: bool, syntax: Syntax, scope: Hashable) -> dict[str, Any]:
     """The schema itself if it has a grammar in this syntax, or else the first of its looser versions that has one."""
     schema = json.loads(schema_text)
     try:

@@ -187,6 +187,15 @@ def test_calls_that_end_the_reasoning_count(served):
     assert (message.reasoning_content, message.tool_calls) == (f"{served.one_call}? No.", None)
 
 
+def test_an_answer_of_json_calls_without_markers_counts(served):
+    unmarked = ONE_CALL["json"].splitlines()[1]
+    message = ask(served, f"\n{unmarked}\n{unmarked}").message
+    assert calls_of(message) == ([] if served.kind == "lfm" else [CLOCK] * 2)
+    for text in (f"{unmarked} is a call.", f"Write {unmarked}", '{"name": "Ada"}'):
+        message = ask(served, text).message
+        assert (message.content, message.tool_calls) == (text, None)
+
+
 def test_after_a_call_only_another_call_goes_on(served):
     for gap in ("", "\n\n"):
         assert calls_of(ask(served, served.one_call + gap + served.one_call).message) == [CLOCK] * 2
@@ -210,7 +219,8 @@ def test_only_a_strict_tool_answers_422_or_400(served):
         with served.saying(syntax.opening + call + syntax.closing):
             return served.http.post("/v1/chat/completions", json=body).status_code
 
-    unchecked = {"properties": {"a": {"type": "number", "multipleOf": 0.1}}}  # In floats, 0.3 is no such multiple.
+    both_match = [{"type": "number", "minimum": 0}, {"type": "number", "maximum": 1}]
+    unchecked = {"properties": {"a": {"oneOf": both_match}}}  # Only the check of the finished call sees that.
     unenforceable = {"properties": {"a": {"type": "number"}, "b": {"type": "array", "uniqueItems": True}}}
     assert [status(unchecked, True), status(unenforceable, True)] == [422, 400]
     assert [status(unchecked, None), status(unenforceable, False)] == [200, 200]

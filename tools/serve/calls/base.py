@@ -42,6 +42,9 @@ class Syntax(ABC):
     has_marker = True
     """If false, the opening is ordinary text, and announces a call only at the very start of an answer."""
 
+    unmarked_start: str | None = None
+    """Models sometimes leave out the markers. An answer that is such calls, one on each line, starts with this."""
+
     @abstractmethod
     def grammar(self, schemas: Schemas, parallel: bool) -> CallGrammar:
         """With `parallel`, an answer may make several calls."""
@@ -56,6 +59,9 @@ class Syntax(ABC):
     @abstractmethod
     def write(self, calls: Sequence[WrittenCall]) -> list[str]:
         """The text between each pair of markers."""
+
+    def with_markers(self, line: str) -> str:
+        return self.opening + line + self.closing
 
 
 def to_json(value: Any) -> str:

@@ -23,6 +23,7 @@ class JsonSyntax(Syntax):
     opening = "<tool_call>"
     closing = "</tool_call>"
     separator: str | None = "\n"
+    unmarked_start: str | None = _BEFORE_NAME
     arguments_key = "arguments"
 
     def __init__(self, padding: str = "\n") -> None:
@@ -43,6 +44,9 @@ class JsonSyntax(Syntax):
 
     def write(self, calls: Sequence[WrittenCall]) -> list[str]:
         return [self.padding + self._write_object(call) + self.padding for call in calls]
+
+    def with_markers(self, line: str) -> str:
+        return super().with_markers(self.padding + line + self.padding)
 
     def _start_rules(self, parallel: bool) -> str:
         """The rules around `call`, which reaches from the name's first letter to the end of the arguments."""
@@ -67,6 +71,7 @@ class ListedJsonSyntax(JsonSyntax):
     opening = "[TOOL_CALLS]"
     closing = ""
     separator = None
+    unmarked_start = None
 
     def write(self, calls: Sequence[WrittenCall]) -> list[str]:
         return [f"[{', '.join(map(self._write_object, calls))}]"]
@@ -89,6 +94,7 @@ class BareJsonSyntax(JsonSyntax):
     opening = _BEFORE_NAME
     closing = ""
     separator = None
+    unmarked_start = None
     has_marker = False
     arguments_key = "parameters"
 

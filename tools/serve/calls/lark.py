@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Iterable
-from functools import lru_cache
 
 from ....engine.structure.matchers import byte_tokenizer, complaint, make_matcher
+from ....engine.structure.scopes import cached_in_scope
 
 EMPTY = '""'
 
@@ -34,7 +34,7 @@ def repeated(expression: str, least: int, most: int | None) -> str:
     return f"({expression}){{{least},{'' if most is None else most}}}"
 
 
-@lru_cache(maxsize=256)
+@cached_in_scope(256)
 def fault_in(grammar: str) -> str:
     """Why llguidance refuses a grammar, or "" if it does not."""
     return complaint(make_matcher(byte_tokenizer(), grammar))

@@ -1,11 +1,11 @@
 """Looser versions of a schema, for a tool that is not strict and whose own schema no grammar can enforce."""
 
 import json
-from functools import lru_cache
 from typing import Any
 
 from ....engine.structure.compiler import compile_document
 from ....engine.structure.document import Document
+from ....engine.structure.scopes import cached_in_scope
 from .shapes import NUMBER_RULES, STRING_RULES
 
 _MAPS_OF_SCHEMAS = ("properties", "$defs", "definitions")
@@ -58,7 +58,7 @@ def enforceable(part: Any) -> Any:
     return kept
 
 
-@lru_cache(maxsize=256)
+@cached_in_scope(256)
 def _compiles(rule_text: str) -> bool:
     rule = json.loads(rule_text)
     if rule.keys() & set(STRING_RULES):  # Otherwise a value of another type could hide that no string satisfies it.
