@@ -27,6 +27,7 @@ from ..images import image_digests
 from ..migrations import PromptFiles, open_training_run, training_records
 from ..private import is_public, make_private_folder
 from ..records import Record, read_records
+from ..summary import describe_model
 from ..workspace import WEIGHTS, Run, claim, digest, stored_run
 from .budget import Budget
 from .corpus import Corpus
@@ -105,6 +106,7 @@ def train(
         warn(f"{output} is finished, and was left as it is. Delete its {WEIGHTS_NAME} to have it written again.")
         return finished
 
+    tell(describe_model(model, compiled))
     tracer = Tracer(model.engine(compile=compiled), shape.layers)
     backbone = tracer.backend.backbone
     traces = Traces((trace_dir or work / "traces") / traces_name(settings[WEIGHTS], shape, backbone.config), tracer)
