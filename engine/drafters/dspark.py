@@ -4,8 +4,8 @@ A few Qwen3 layers read a canvas that has the last settled token and a block of 
 but the backbone's hidden states, which each layer turns into keys and values. DSpark adds two heads: a Markov head
 biases each canvas position's logits by the token before it, and a confidence head says how likely the guess is to hold.
 
-Verifying picks the token whose logit, plus its noise times the temperature, is largest. So the drafter adds the same
-to its own logits, and their softmax says how likely each token is to win. `csrc/dspark.c` does all this in C.
+When sampling, the known noise ranks each position's likeliest tokens anew, as `judging.py` explains. That decides which
+token the Markov head reads next. `csrc/dspark.c` does all this in C.
 """
 
 from collections.abc import Sequence
@@ -24,10 +24,9 @@ from ..model.noise import gumbel_tensor
 from ..model.rotary import Rotary
 from .base import Drafter
 from .draft import ALTERNATIVES, Draft
+from .judging import LISTED_POWER, NOISE_WEIGHT, SHORTLIST, UNLISTED_POWER
 from .pacing import DraftCosts, Pacer
 
-SHORTLIST = 32
-"""Only this many of a position's likeliest tokens get their noise. A token below them is a poor guess anyway."""
 MAX_ODDS = 19
 """The noise changes a confidence only while the drafter's own odds are within this factor of even. Beyond that, the
 risk lies in what the drafter does not know, and not in the noise."""
@@ -129,17 +128,15 @@ class TorchBlockDrafter(BlockDrafter):
             draft.follow(block)
 
     def _sampling_inputs(self, drafts: Sequence[Draft]) -> tuple[Tensor, ...]:
-        """Return the temperatures [drafts, 1] and the draws [drafts, positions], or nothing if all are greedy."""
-        if not any(draft.temperature for draft in drafts):
+        """Return the noise's levels [drafts, 1] and the draws [drafts, positions], or nothing if all are greedy."""
+        if not any(draft.noise for draft in drafts):
             return ()
         device = self.backend.device
-        temperatures = upload([[draft.temperature] for draft in drafts], device, "float32")
+        levels = upload([[draft.noise.level if draft.noise else 0.0] for draft in drafts], device, "float32")
         draws = upload([[draft.draw(depth) for depth in range(self.positions)] for draft in drafts], device)
-        return temperatures, draws
+        return levels, draws
 
-    def _draft_blocks(
-        self, layout: Layout, temperatures: Tensor | None = None, draws: Tensor | None = None
-    ) -> tuple[Tensor]:
+    def _draft_blocks(self, layout: Layout, levels: Tensor | None = None, draws: Tensor | None = None) -> tuple[Tensor]:
         """Pick from left to right. Returns the candidates, as [drafts, positions, 2, k]."""
         markov = self.description.markov
         states = self._denoise(layout)
@@ -156,9 +153,8 @@ class TorchBlockDrafter(BlockDrafter):
             shortlist = logits.softmax(dim=1).topk(min(SHORTLIST, logits.shape[1]))
             tokens = self.description.tokens[shortlist.indices]
             probabilities = shortlist.values
-            if temperatures is not None and draws is not None:
-                noise = temperatures * gumbel_tensor(draws[:, position, None], tokens)
-                probabilities = _with_noise(probabilities, noise)
+            if levels is not None and draws is not None:
+                probabilities = _judge(probabilities, gumbel_tensor(draws[:, position, None], tokens), levels)
             best = probabilities.topk(min(1 + ALTERNATIVES, probabilities.shape[1]))
             tokens = tokens.gather(1, best.indices)
             confidences = self._confidences(state, best.values, shortlist.values[:, :1])
@@ -206,10 +202,12 @@ def _key_placement(layer: Layer, rotary: Rotary, ops: Ops) -> Step:
     return ops.placement(replace(attention.shape, heads=0), rotary, key_norm)
 
 
-def _with_noise(probabilities: Tensor, noise: Tensor) -> Tensor:
-    """Add noise to the logits of a shortlist's probabilities [drafts, n]. All other tokens' logits stay as they are."""
-    others = (1 - probabilities.sum(dim=1, keepdim=True)).clamp_min(0)
-    return torch.cat([probabilities.log() + noise, others.log()], dim=1).softmax(dim=1)[:, :-1]
+def _judge(probabilities: Tensor, noise: Tensor, levels: Tensor) -> Tensor:
+    """Do on the device what `Noise.judge_shortlist` does, for shortlists [drafts, n] whose level is above 0."""
+    odds = probabilities**LISTED_POWER * (NOISE_WEIGHT * levels * noise).exp()
+    unlisted = (1 - probabilities.sum(dim=1, keepdim=True)).clamp_min(0)
+    total = odds.sum(dim=1, keepdim=True) + unlisted**UNLISTED_POWER * levels.square().exp()
+    return torch.where(levels > 0, odds / total, probabilities)
 
 
 def _log_odds(probability: Tensor) -> Tensor:

@@ -176,9 +176,8 @@ class NativeBlockDrafter(BlockDrafter):
         picks = [(abi.BlockPick * self.positions)() for _ in drafts]
         for block, draft, block_picks in zip(blocks, drafts, picks, strict=True):
             block.floor = draft.floor
-            block.temperature = draft.temperature
-            block.key = draft.key
-            block.position = draft.position
+            if draft.noise:
+                block.noise = abi.Noise(*draft.noise)
             block.picks = ctypes.addressof(block_picks)
         self.backend.kernels.call("draft_blocks", self.struct, batch, blocks)
         for block, draft, block_picks in zip(blocks, drafts, picks, strict=True):

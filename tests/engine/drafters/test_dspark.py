@@ -14,12 +14,12 @@ from diffusion_lfm.engine.backends.native.abi import Format
 from diffusion_lfm.engine.backends.native.rounding import round_matrix
 from diffusion_lfm.engine.backends.torch_backend import TorchBackend
 from diffusion_lfm.engine.drafters import native_dspark
-from diffusion_lfm.engine.drafters.draft import Draft
+from diffusion_lfm.engine.drafters.draft import Draft, as_candidates
+from diffusion_lfm.engine.drafters.judging import SHORTLIST, Noise
 from diffusion_lfm.engine.drafters.pacing import Pacer
 from diffusion_lfm.engine.hub.drafters import dspark
 from diffusion_lfm.engine.hub.drafters.dspark_config import check_fit
 from diffusion_lfm.engine.model.batch import Segment
-from diffusion_lfm.engine.model.noise import draw_at, gumbel
 from helpers import (
     ARCHITECTURES,
     CONFORMANCE,
@@ -255,18 +255,18 @@ def test_is_causal_decides_for_every_layer_and_a_window_reaches_both_ways(tmp_pa
             torch.testing.assert_close(block[:, 1].float(), expected.values, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("compile", [False, True])
 @torch.no_grad()
-def test_the_noise_chooses_and_judges_the_guesses():
-    folder, settings = DRAFTERS / "dflash_window", {"temperature": [0.8], "key": [-5], "position": [3]}
-    model = with_drafter(folder, dtype=torch.float32)
-    ((clean,), (noisy,)) = blocks_of(model, [PROMPT]), blocks_of(model, [PROMPT], **settings)
-    assert clean[:, 0, 0].tolist() != noisy[:, 0, 0].tolist()
-    for depth, (candidates, with_noise) in enumerate(zip(clean, noisy, strict=True)):
-        draw = draw_at(-5, 3 + depth)
-        weights = {token: p * math.exp(0.8 * gumbel(draw, int(token))) for token, p in candidates.T.tolist()}
-        shares = [p / weights[token] for token, p in with_noise.T.tolist() if token in weights]
-        assert len(shares) > 1 and shares == pytest.approx([shares[0]] * len(shares), rel=1e-3)
-        assert with_noise[1, 0] >= 0.999 * shares[0] * max(weights.values())
+def test_the_noise_chooses_and_judges_the_guesses(compile, tmp_path):
+    folder = changed_copy("dflash_window", tmp_path, {"is_causal": False})
+    model, noise = with_drafter(folder, dtype=torch.float32), Noise(key=-5, position=3, level=0.8)
+    shortlists = plain_forward(model, folder, PROMPT, causal=False).softmax(dim=1).topk(SHORTLIST)
+    (block,) = blocks_of(model, [PROMPT], compile, temperature=[0.8], key=[-5], position=[3])
+    assert block[:, 0, 0].tolist() != shortlists.indices[:, 0].tolist()
+    for depth, (tokens, confidences) in enumerate(block.tolist()):
+        listed = dict(zip(shortlists.indices[depth].tolist(), shortlists.values[depth].tolist(), strict=True))
+        expected = as_candidates(noise.judge_shortlist(listed, depth))
+        assert tokens == expected[0] and confidences == pytest.approx(expected[1], abs=1e-4)
 
 
 @pytest.mark.cpu

@@ -3,11 +3,9 @@
 from ctypes import POINTER
 
 from .calls import Address, Real, Resources, Size, struct
-from .drafting import CANDIDATES
+from .drafting import CANDIDATES, Noise
 from .engine import Batch, Embedding, Norm, Stack
 from .weights import Projection
-
-SHORTLIST = 32
 
 BlockDrafter = struct(
     "BlockDrafter",
@@ -29,7 +27,7 @@ BlockDrafter = struct(
     max_odds=Real,
 )
 BlockPick = struct("BlockPick", tokens=Size * CANDIDATES, confidences=Real * CANDIDATES)
-Block = struct("Block", floor=Real, temperature=Real, key=Size, position=Size, picks=Address, count=Size)
+Block = struct("Block", floor=Real, noise=Noise, picks=Address, count=Size)
 
 DSPARK_FUNCTIONS = {
     "store_context": (POINTER(Resources), POINTER(BlockDrafter), POINTER(Batch), Address),

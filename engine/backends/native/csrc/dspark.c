@@ -2,7 +2,7 @@
 #include "dspark.h"
 
 #include "embedding.h"
-#include "noise.h"
+#include "judging.h"
 #include "pass.h"
 
 /* ---- The context ---- */
@@ -57,53 +57,23 @@ int64_t store_context(const Resources *resources, const BlockDrafter *drafter, c
 
 /* ---- Picking at one position ---- */
 
-typedef struct {
-    int64_t token;
-    double probability;
-} Contender;
-
-/* Put a contender into its place in a sorted list, in place of the entry at `rank`. Of equal ones, the earlier stays.
- */
-INLINE void insert_contender(Contender *sorted, int64_t rank, Contender contender) {
-    for (; rank > 0 && contender.probability > sorted[rank - 1].probability; rank--) sorted[rank] = sorted[rank - 1];
-    sorted[rank] = contender;
-}
-
 /* Find the likeliest tokens, best first. This overwrites the logits, which need room up to a multiple of LANES. */
-static void make_shortlist(const BlockDrafter *drafter, float *logits, Contender shortlist[SHORTLIST]) {
+static void make_shortlist(const BlockDrafter *drafter, float *logits, Candidate shortlist[SHORTLIST]) {
     const int64_t width = drafter->head.outputs;
     const int64_t padded = round_up(width, LANES);
     for (int64_t j = width; j < padded; j++) logits[j] = -INFINITY;
     const float total = exponentiate(logits, padded);
     const float *weights = logits;
 
-    for (int i = 0; i < SHORTLIST; i++) shortlist[i] = (Contender){0, 0};
-    const Contender *last = shortlist + SHORTLIST - 1;
+    for (int i = 0; i < SHORTLIST; i++) shortlist[i] = (Candidate){0, 0};
+    const Candidate *last = shortlist + SHORTLIST - 1;
     for (int64_t first = 0; first < width; first += LANES) {
-        if (!(largest_lane(load(weights + first)) > last->probability)) continue;
+        if (!(largest_lane(load(weights + first)) > last->confidence)) continue;
         for (int64_t j = first; j < min64(first + LANES, width); j++)
-            if (weights[j] > last->probability)
-                insert_contender(shortlist, SHORTLIST - 1, (Contender){drafter->tokens[j], weights[j]});
+            if (weights[j] > last->confidence)
+                insert_sorted(shortlist, SHORTLIST, (Candidate){drafter->tokens[j], weights[j]});
     }
-    for (int i = 0; i < SHORTLIST; i++) shortlist[i].probability /= total;
-}
-
-/* Add the noise to the shortlist's logits, and sort it anew. All other tokens' logits stay as they are. */
-static void add_noise(Contender shortlist[SHORTLIST], double temperature, uint64_t draw) {
-    double others = 1;
-    for (int i = 0; i < SHORTLIST; i++) others -= shortlist[i].probability;
-    const double others_logit = log(fmax(others, 0));
-
-    double logits[SHORTLIST];
-    double largest = others_logit;
-    for (int i = 0; i < SHORTLIST; i++) {
-        logits[i] = log(shortlist[i].probability) + temperature * gumbel(draw, shortlist[i].token);
-        largest = fmax(largest, logits[i]);
-    }
-    double total = exp(others_logit - largest);
-    for (int i = 0; i < SHORTLIST; i++) total += exp(logits[i] - largest);
-    for (int i = 0; i < SHORTLIST; i++)
-        insert_contender(shortlist, i, (Contender){shortlist[i].token, exp(logits[i] - largest) / total});
+    for (int i = 0; i < SHORTLIST; i++) shortlist[i].confidence /= total;
 }
 
 static double dot(const float *x, const float *y, int64_t width) {
@@ -167,16 +137,15 @@ static void pick_next(const void *argument, int64_t row, int thread) {
     float *logits = drafting->step_logits + row * round_up(width, LANES);
     copy_floats(logits, drafting->logits + state_row * width, width);
     if (drafter->markov_head.outputs) add_row(logits, drafting->biases + row * width, width);
-    Contender shortlist[SHORTLIST];
+    Candidate shortlist[SHORTLIST];
     make_shortlist(drafter, logits, shortlist);
-    const double best_without_noise = shortlist[0].probability;
-    if (block->temperature)
-        add_noise(shortlist, block->temperature, draw_at(block->key, block->position + block->count));
+    const double best_without_noise = shortlist[0].confidence;
+    if (block->noise.level) judge_shortlist(block->noise, block->count, shortlist);
 
     BlockPick *pick = block->picks + block->count;
     for (int i = 0; i < CANDIDATES; i++) {
         pick->tokens[i] = shortlist[i].token;
-        pick->confidences[i] = shortlist[i].probability;
+        pick->confidences[i] = shortlist[i].confidence;
     }
     if (drafter->confidence_weights) {
         const float *state = drafting->states + state_row * drafter->body.hidden;

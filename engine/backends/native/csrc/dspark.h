@@ -3,9 +3,6 @@
 
 #include "drafting.h"
 
-/* Only so many of a position's likeliest tokens get their noise. */
-enum { SHORTLIST = 32 };
-
 typedef struct {
     /* These turn the backbone's states into the context: */
     Projection features;               /* Reads some of a token's states, side by side. */
@@ -38,11 +35,9 @@ typedef struct {
 
 /* One sequence's draft. The call fills in `picks` and `count`. */
 typedef struct {
-    double floor;       /* The draft ends with the first pick whose reach probability is not above this. */
-    double temperature; /* 0 is greedy. */
-    int64_t key;        /* Of the sequence's noise. */
-    int64_t position;   /* Of the first drafted token, as the noise counts them. */
-    BlockPick *picks;   /* [block_size - first_position] */
+    double floor;     /* The draft ends with the first pick whose reach probability is not above this. */
+    Noise noise;      /* Its level is 0 for greedy text. */
+    BlockPick *picks; /* [block_size - first_position] */
     int64_t count;
 } Block;
 

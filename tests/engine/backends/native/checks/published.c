@@ -76,7 +76,7 @@ static void check_blocks(const Model *model, const BlockDrafter *drafter) {
 
     const int64_t positions = BLOCK_SIZE - drafter->first_position;
     const Batch canvases = chains(model, kv_slots, BLOCKS, CONTEXT, BLOCK_SIZE);
-    Block blocks[BLOCKS] = {{.floor = 0.999999}, {.floor = 0}, {.temperature = 0.8, .key = -3, .position = 2}};
+    Block blocks[BLOCKS] = {{.floor = 0.999999}, {.floor = 0}, {.noise = {.key = -3, .position = 2, .level = 0.8}}};
     EACH (i, BLOCKS) blocks[i].picks = NEW(BlockPick, positions);
     RUN(3, draft_blocks, drafter, &canvases, blocks);
     EACH (i, BLOCKS) {
@@ -110,7 +110,7 @@ void check_published(void) {
                            .extras = 1};
     Model *model = random_model(design);
     model->layers[1].attention.forward_window = 1;
-    const int64_t head_sizes[] = {CANDIDATES - 2, SHORTLIST + 9};
+    const int64_t head_sizes[] = {CANDIDATES - 2, VOCABULARY - 12};
     EACH (i, COUNT(head_sizes)) {
         EACH (has_dsparks_heads, 2) {
             const BlockDrafter drafter = random_drafter(model, head_sizes[i], has_dsparks_heads);
