@@ -117,8 +117,8 @@ def trial(sound_files, folder, seed, decodes=False):
         tokenizer.decode(ids)
         model = source.model()
         model(torch.tensor([ids]))
-        if decodes:
-            new_tokens(load_gguf(path), ids[:1], max_new_tokens=1)
+        if decodes and model.config.max_position_embeddings > 1:
+            new_tokens(load_gguf(path), ids[:1], attention_mask=torch.ones(1, 1, dtype=torch.long), max_new_tokens=1)
     except OSError as error:
         assert "can't be used. " in str(error)
         return "refused"
