@@ -9,6 +9,7 @@ Multiplied out, that is a mixture of three choices: keep x, draw from p, or draw
 is needed, and few positions need a draw from p. `native/csrc/beliefs.c` does the same, with the same random numbers.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,9 @@ NO_TOKEN = -1
 TOKENS_AT_ONCE = 2048
 """An expected embedding is summed over this many tokens at a time, so that their weights stay in the CPU's cache."""
 _UNIFORM_BITS = 53
+
+Cutoffs = Mapping[str, float]
+"""The values of options such as top_p, by their names."""
 
 
 class Transition(NamedTuple):
@@ -69,10 +73,21 @@ class Beliefs:
         self.backbone = backbone
         self.plan = backbone.uniform_diffusion
 
+    def supports(self, cutoffs: Cutoffs) -> bool:
+        """Whether `redraw` can apply these cut-offs. If not, its caller applies them to the scores."""
+        return not cutoffs
+
     def redraw(
-        self, scores: Tensor, temperature: float, canvas: list[int], transition: Transition, draws: list[int]
+        self,
+        scores: Tensor,
+        temperature: float,
+        cutoffs: Cutoffs,
+        canvas: list[int],
+        transition: Transition,
+        draws: list[int],
     ) -> list[int]:
         """Return the canvas's new tokens. Each position has a draw, which gives its random numbers."""
+        assert self.supports(cutoffs)
         vocab_size = self.plan.vocab_size
         device = scores.device
         log_beliefs = (scores[:, :vocab_size] / temperature).log_softmax(dim=1)

@@ -106,8 +106,7 @@ class UniformDiffusion(DecodingMethod[NoisyBlock]):
         step = scheduled_step(block.steps_done, sequence.options.steps)
         block.steps_done += 1
         draws = [draw_at(key, block.steps_done) for key in block.position_keys]
-        scores, temperature = self._restrict(sequence, logits, step.temperature)
-        block.canvas = self.beliefs.redraw(scores, temperature, block.canvas, step.transition, draws)
+        block.canvas = self._redraw(sequence, _biased(sequence, logits), block.canvas, step, draws)
         if NO_TOKEN in block.canvas:
             raise not_finite()
         if block.steps_done == sequence.options.steps:
@@ -115,21 +114,13 @@ class UniformDiffusion(DecodingMethod[NoisyBlock]):
         elif self.beliefs.plan.feedback:
             block.feedback = self.beliefs.feedback(logits, step.temperature)
 
-    def _restrict(self, sequence: Sequence, logits: Tensor, temperature: float) -> tuple[Tensor, float]:
-        """The scores to draw by, after biases and cut-offs, and the temperature that they still need.
-
-        Earlier steps can draw any token as noise, but the last one draws only what these scores allow.
-        """
-        options = sequence.options
-        too_early_to_end = max(options.min_new_tokens - len(sequence.tokens), 0)
-        if not (options.sampling.biases or options.sampling.cutoffs or too_early_to_end):
-            return logits, temperature
-        scores = logits.clone()
-        apply_biases(scores, options.sampling)
-        suppress_tokens(scores[:too_early_to_end], options.eos_token_id)
-        scores = scores[:, : self.vocab_size] / temperature
-        apply_cutoffs(scores, options.sampling)
-        return scores, 1.0
+    def _redraw(self, sequence: Sequence, scores: Tensor, canvas: list[int], step: Step, draws: list[int]) -> list[int]:
+        sampling = sequence.options.sampling
+        if self.beliefs.supports(sampling.cutoffs):
+            return self.beliefs.redraw(scores, step.temperature, sampling.cutoffs, canvas, step.transition, draws)
+        scaled = scores[:, : self.vocab_size] / step.temperature
+        apply_cutoffs(scaled, sampling)
+        return self.beliefs.redraw(scaled, 1.0, {}, canvas, step.transition, draws)
 
     def _settle(self, sequence: Sequence, logits: Tensor) -> None:
         """Move the finished block into the answer, as far as that goes on."""
@@ -146,3 +137,15 @@ class UniformDiffusion(DecodingMethod[NoisyBlock]):
     def preview(self, sequence: Sequence) -> Preview:
         canvas = self.states[sequence].canvas[: sequence.room] if sequence in self.states else []
         return Preview(canvas, [False] * len(canvas))
+
+
+def _biased(sequence: Sequence, logits: Tensor) -> Tensor:
+    """The scores to draw by. Earlier steps can draw any token as noise, but the last one only what these allow."""
+    options = sequence.options
+    too_early_to_end = max(options.min_new_tokens - len(sequence.tokens), 0)
+    if not (options.sampling.biases or too_early_to_end):
+        return logits
+    scores = logits.clone()
+    apply_biases(scores, options.sampling)
+    suppress_tokens(scores[:too_early_to_end], options.eos_token_id)
+    return scores

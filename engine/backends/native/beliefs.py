@@ -13,11 +13,12 @@ from ...model.conditioning import describe_feedback
 from ...model.description import Matrix
 from ...model.quantized import Blocks, QuantizedEmbedding
 from ...model.weight_formats import Q8_0
-from ..beliefs import TOKENS_AT_ONCE, Beliefs, Transition
+from ..beliefs import TOKENS_AT_ONCE, Beliefs, Cutoffs, Transition
 from . import abi
 from .builder import Builder, expect
 from .kernels import rows_for_c
 from .rounding import round_matrix
+from .sampler import NativeSampler
 
 
 class NativeBeliefs(Beliefs):
@@ -56,17 +57,29 @@ class NativeBeliefs(Beliefs):
         expect("the number of scores that count", min(stride, vocabulary), vocabulary)
         return abi.Beliefs(scores.data_ptr(), rows, stride, vocabulary, temperature)
 
+    def supports(self, cutoffs: Cutoffs) -> bool:
+        return NativeSampler.supports(cutoffs)
+
     def redraw(
-        self, scores: Tensor, temperature: float, canvas: list[int], transition: Transition, draws: list[int]
+        self,
+        scores: Tensor,
+        temperature: float,
+        cutoffs: Cutoffs,
+        canvas: list[int],
+        transition: Transition,
+        draws: list[int],
     ) -> list[int]:
         scores = rows_for_c(scores, scores.shape[-1])
         expect("the number of tokens and of draws", (len(canvas), len(draws)), (len(scores), len(scores)))
         tokens = array("q", canvas)
         draw_array = array("q", draws)
+        described_cutoffs = [abi.Cutoff(abi.CutoffKind[name.upper()], value) for name, value in cutoffs.items()]
         self.builder.kernels.call(
             "redraw",
             self._describe(scores, temperature),
             abi.Transition(*transition),
+            (abi.Cutoff * len(cutoffs))(*described_cutoffs),
+            len(cutoffs),
             draw_array.buffer_info()[0],
             tokens.buffer_info()[0],
         )

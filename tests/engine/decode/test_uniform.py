@@ -69,7 +69,7 @@ def test_the_recorded_canvases_replay(liquid, path, number, monkeypatch):
     all_logits = load_file(FOLDER / "logits.safetensors")[f"logits.{number}"].flatten(0, 1)
     steps = list(zip((step for block in trace["blocks"] for step in block), all_logits, strict=True))
 
-    def redraw(scores, temperature, canvas, transition, draws):
+    def redraw(scores, temperature, cutoffs, canvas, transition, draws):
         step, logits = steps.pop(0)
         assert canvas == step["canvas"]
         scores = scores.cpu()
@@ -117,7 +117,7 @@ def test_a_position_draws_by_the_published_formula(liquid, path, transition):
     scores[[current, 20, 383]] = torch.tensor([-1.5, 2.0, 1.5])
     with backend.running():
         rows = scores.expand(runs, -1).to(backend.device)
-        tokens = backend.beliefs.redraw(rows, 0.5, [current] * runs, transition, list(range(runs)))
+        tokens = backend.beliefs.redraw(rows, 0.5, {}, [current] * runs, transition, list(range(runs)))
 
     alpha, next_alpha = transition
     is_current = torch.arange(VOCABULARY) == current
@@ -128,7 +128,9 @@ def test_a_position_draws_by_the_published_formula(liquid, path, transition):
     assert max(tokens) < VOCABULARY
 
 
-@pytest.mark.parametrize("options", [{}, {"steps": 4}, {"steps": 3, "top_k": 20, "top_p": 0.9}])
+@pytest.mark.parametrize(
+    "options", [{}, {"steps": 4}, {"steps": 3, "top_k": 20, "top_p": 0.9}, {"typical_p": 0.6, "min_p": 0.05}]
+)
 def test_cached_equals_uncached(liquid, options):
     answers = [new_tokens(liquid, seed=3, max_new_tokens=21, **options, **path) for path in PATHS.values()]
     assert answers[0] == answers[1] == answers[2] != new_tokens(liquid, seed=4, max_new_tokens=21, **options)

@@ -12,6 +12,6 @@ Transition = struct("Transition", alpha=Real, next_alpha=Real)
 Feedback = struct("Feedback", pieces=Address, piece_count=Size, up=Projection, down=Projection)
 
 BELIEF_FUNCTIONS = {
-    "redraw": (POINTER(Resources), POINTER(Beliefs), POINTER(Transition), Address, Address),
+    "redraw": (POINTER(Resources), POINTER(Beliefs), POINTER(Transition), Address, Size, Address, Address),
     "feed_back": (POINTER(Resources), POINTER(Feedback), POINTER(Beliefs), Address),
 }

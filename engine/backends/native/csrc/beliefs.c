@@ -4,6 +4,7 @@
  */
 #include "beliefs.h"
 
+#include "cutoffs.h"
 #include "noise.h"
 #include "product.h"
 #include "rows.h"
@@ -36,9 +37,12 @@ INLINE vec weights_of(vec log_weights) { return blend(log_weights < -60.0f, spla
 typedef struct {
     const Beliefs *beliefs;
     const Transition *transition;
+    const Cutoff *cutoffs;
+    int64_t cutoff_count;
     const uint64_t *draws;
     int64_t *canvas;
-    float *log_weights; /* [threads][the vocabulary, rounded up to LANES] */
+    float *log_weights;    /* [threads][the vocabulary, rounded up to LANES] */
+    float *cutoff_scratch; /* [threads][cutoff_floats] */
 } RedrawJob;
 
 /* A number from 0 up to 1. A draw's indices below the vocabulary's size belong to the tokens' Gumbel noise. */
@@ -59,17 +63,28 @@ static float weigh_row(const Beliefs *beliefs, int64_t row, float *log_weights) 
     return sum_lanes(totals);
 }
 
+/* Apply the cut-offs to the logarithms of a row's weights, and return the total of the weights that are left. */
+static float narrow_row(const RedrawJob *job, float *log_weights, int thread) {
+    const int64_t vocabulary = job->beliefs->vocabulary;
+    float *scratch = job->cutoff_scratch + thread * cutoff_floats(vocabulary);
+    cut_off_row(log_weights, vocabulary, job->cutoffs, job->cutoff_count, scratch);
+    vec totals = {0};
+    for (int64_t token = 0; token < vocabulary; token += LANES) totals += weights_of(load(log_weights + token));
+    return sum_lanes(totals);
+}
+
 static void redraw_row(const void *argument, int64_t row, int thread) {
     const RedrawJob *job = argument;
     const int64_t vocabulary = job->beliefs->vocabulary;
     const uint64_t draw = job->draws[row];
     int64_t *token = job->canvas + row;
     float *log_weights = job->log_weights + thread * round_up(vocabulary, LANES);
-    const float total = weigh_row(job->beliefs, row, log_weights);
+    float total = weigh_row(job->beliefs, row, log_weights);
     if (!isfinite(total)) {
         *token = NO_TOKEN;
         return;
     }
+    if (job->cutoff_count) total = narrow_row(job, log_weights, thread);
 
     const double belief_in_current = weights_of(splat(log_weights[*token]))[0] / total;
     const double next_alpha = job->transition->next_alpha;
@@ -83,14 +98,15 @@ static void redraw_row(const void *argument, int64_t row, int thread) {
     else if (choice >= keep) *token = noisy_argmax(log_weights, vocabulary, draw);
 }
 
-int64_t redraw(const Resources *resources, const Beliefs *beliefs, const Transition *transition, const uint64_t *draws,
-               int64_t *canvas) {
+int64_t redraw(const Resources *resources, const Beliefs *beliefs, const Transition *transition, const Cutoff *cutoffs,
+               int64_t cutoff_count, const uint64_t *draws, int64_t *canvas) {
     for (int64_t row = 0; row < beliefs->rows; row++)
         if (canvas[row] < 0 || canvas[row] >= beliefs->vocabulary) return BAD_TOKEN;
     Arena arena = {resources, 0};
     float *log_weights = take_floats(&arena, thread_count(resources) * round_up(beliefs->vocabulary, LANES));
+    float *cutoff_scratch = take_floats(&arena, thread_count(resources) * cutoff_floats(beliefs->vocabulary));
     if (is_exhausted(&arena)) return arena.used;
-    const RedrawJob job = {beliefs, transition, draws, canvas, log_weights};
+    const RedrawJob job = {beliefs, transition, cutoffs, cutoff_count, draws, canvas, log_weights, cutoff_scratch};
     acquire_pool(resources);
     parallel_for(redraw_row, &job, beliefs->rows, 1);
     release_pool();

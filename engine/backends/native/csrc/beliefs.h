@@ -1,7 +1,7 @@
 /* The interface to a step of uniform diffusion, after its pass. `backends/beliefs.py` has the terms and the rule. */
 #pragma once
 
-#include "weights.h"
+#include "drafting.h"
 
 /* A canvas's beliefs, each of which is the softmax of one row of scores over the temperature. */
 typedef struct {
@@ -28,9 +28,10 @@ typedef struct {
 
 enum { NO_TOKEN = -1 }; /* What a position draws if its scores are not finite. */
 
-/* Replace each token of `canvas` [rows] by a new one. Each row has a draw, as in `noise.h`. */
+/* Replace each token of `canvas` [rows] by a new one. Each row has a draw, as in `noise.h`. The cut-offs narrow the
+ * beliefs first. */
 API int64_t redraw(const Resources *resources, const Beliefs *beliefs, const Transition *transition,
-                   const uint64_t *draws, int64_t *canvas);
+                   const Cutoff *cutoffs, int64_t cutoff_count, const uint64_t *draws, int64_t *canvas);
 
 /* Compute what the next step adds to the canvas's embeddings, as `output` [rows][hidden]. */
 API int64_t feed_back(const Resources *resources, const Feedback *feedback, const Beliefs *beliefs, float *output);

@@ -32,7 +32,7 @@ static void check_draws(Transition transition) {
         canvas[run] = CURRENT;
         draws[run] = run;
     }
-    RUN(3, redraw, &beliefs, &transition, draws, canvas);
+    RUN(3, redraw, &beliefs, &transition, NULL, 0, draws, canvas);
 
     double posterior[TOKENS];
     softmax(&beliefs, 0, posterior);
@@ -53,16 +53,30 @@ static void check_draws(Transition transition) {
     }
 }
 
+static void check_cutoff(void) {
+    const Beliefs beliefs = random_beliefs(3);
+    const Cutoff top_1 = {TOP_K, 1};
+    const uint64_t draws[] = {1, 2, 3};
+    int64_t canvas[] = {0, 1, 2};
+    const Transition last_step = {0.5, 1};
+    RUN(2, redraw, &beliefs, &last_step, &top_1, 1, draws, canvas);
+    EACH (row, 3)
+        EACH (token, TOKENS)
+            REQUIRE(beliefs.scores[row * STRIDE + token] <= beliefs.scores[row * STRIDE + canvas[row]],
+                    "a better token");
+}
+
 static void check_bad_rows(void) {
     const Beliefs beliefs = random_beliefs(3);
     const Transition transition = {0.1, 0.2};
     const uint64_t draws[] = {1, 2, 3};
     int64_t canvas[] = {0, TOKENS, 0};
-    REQUIRE(CALL(1, redraw, &beliefs, &transition, draws, canvas) == BAD_TOKEN, "a token beyond the vocabulary");
+    REQUIRE(CALL(1, redraw, &beliefs, &transition, NULL, 0, draws, canvas) == BAD_TOKEN,
+            "a token beyond the vocabulary");
     canvas[1] = 0;
     ((float *)beliefs.scores)[TOKENS - 1] = NAN;
     ((float *)beliefs.scores)[STRIDE] = INFINITY;
-    RUN(2, redraw, &beliefs, &transition, draws, canvas);
+    RUN(2, redraw, &beliefs, &transition, NULL, 0, draws, canvas);
     REQUIRE(canvas[0] == NO_TOKEN && canvas[1] == NO_TOKEN && canvas[2] >= 0, "scores that are not finite");
 }
 
@@ -109,6 +123,7 @@ static void check_feedback(Format format, int64_t rows) {
 void check_beliefs(void) {
     check_draws((Transition){0.08, 0.2});
     check_draws((Transition){0.5, 1});
+    check_cutoff();
     check_bad_rows();
     check_feedback(F32, 1);
     check_feedback(BF16, 19);
