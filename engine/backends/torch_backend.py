@@ -59,12 +59,13 @@ class TorchBackend(Backend):
         tails: Tensor,
         feedback: Tensor | None = None,
         modulation: Tensor | None = None,
+        *,
         probe: Probe | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return the states and the convolutions' inputs of a `ForwardOutput`."""
 
         def modulation_at(depth: int) -> Tensor:
-            assert self._modulation
+            assert self._modulation and modulation is not None
             return (self._modulation.layer_offsets[depth] + modulation).to(self.ops.dtype)
 
         x = self.backbone.inputs(layout).to(self.ops.dtype)
