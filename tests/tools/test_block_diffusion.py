@@ -60,8 +60,12 @@ def test_the_shape_has_its_parents_size_and_the_conditioning():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("suite", "passes"), [("diffusion", [17, 17])])
+@pytest.mark.parametrize(
+    ("suite", "passes"), [("diffusion", [17, 17]), ("diffusion-step", [17, 17]), ("diffusion-int8", [40, 40, 9, 17])]
+)
 def test_the_suites_run(suite, passes, monkeypatch, tmp_path):
+    if suite == "diffusion-int8":
+        pytest.importorskip("llama_cpp")
     monkeypatch.setitem(SHAPES, SHAPE, replace(SHAPES[SHAPE], backbone=SHAPES[SHAPE].backbone | SMALL))
     options = ["--suite", suite, "--prompt-tokens", "5", "--max-new-tokens", "40", "--output", str(tmp_path)]
     assert main(["bench", "--shape", SHAPE, *options]) == 0
