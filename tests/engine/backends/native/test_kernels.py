@@ -1,7 +1,9 @@
 """The C on its own: `checks/` for each instruction set, compiler and sanitiser, and the interface as ctypes sees it."""
 
 import ctypes
+import functools
 import importlib.util
+import os
 import platform
 import re
 import shutil
@@ -12,7 +14,7 @@ from pathlib import Path
 
 import pytest
 from diffusion_lfm.engine.backends.native import abi
-from diffusion_lfm.engine.backends.native.build import FLAGS, FOLDER, SOURCES
+from diffusion_lfm.engine.backends.native.build import FLAGS, FOLDER, SOURCES, library_command
 from diffusion_lfm.engine.model import cues, denoiser, memory
 from diffusion_lfm.engine.model.batch import MASK, ROOT
 from diffusion_lfm.engine.model.weight_formats import FORMATS, GROUP
@@ -24,48 +26,75 @@ NAMES = re.findall(r'\{"(\w+)", check_\w+\}', (CHECKS[0].parent / "main.c").read
 # The tests of the backend run the fully optimised build. These must compile quickly.
 STRICT = (*FLAGS, "-O1", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror", f"-I{FOLDER}")
 GCC, ARM_GCC, ZIG = ("gcc",), ("aarch64-linux-gnu-gcc",), (sys.executable, "-m", "ziglang", "cc")
+MINGW_GCC = "x86_64-w64-mingw32-gcc"
+WINE_PATH = os.pathsep.join([*os.get_exec_path(), "/usr/lib/wine"])  # Debian's wine64 is not on the PATH
 NATIVE = "-mcpu=native" if platform.machine().lower() in ("arm64", "aarch64") else "-march=native"
 AVX2, AVX512 = ("avx2", "fma", "f16c"), ("avx2", "fma", "f16c", "avx512f", "avx512bw")
 X86 = {"avx2": AVX2, "avx2-vnni": (*AVX2, "avxvnni"), "avx512": AVX512, "avx512-vnni": (*AVX512, "avx512vnni")}
 
 
-def execute(*command):
+def execute(*command, **options):
     missing = "ziglang" in command and not importlib.util.find_spec("ziglang")
     if missing or not shutil.which(command[0]):
         pytest.skip(f"{'ziglang' if missing else command[0]} is not installed")
-    result = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=900, **options)
     assert result.returncode == 0, f"{result.stdout[-500:]}{result.stderr[:4000]}"
     return result.stdout
 
 
-def check(folder, compiler, *flags, runner=()):
-    """Build and run all checks. Returns the name of the instruction set that they ran on."""
-    execute(*compiler, *STRICT, *flags, "-pthread", *SOURCES, *CHECKS, "-o", folder / "checks", "-lm")
-    instruction_set, *passed = execute(*runner, folder / "checks").split()
+def run_checks(*command, **options):
+    """Run a program of all checks. Returns the name of the instruction set that they ran on."""
+    instruction_set, *passed = execute(*command, **options).split()
     assert passed == NAMES and {"products", "forests", "pool"} <= set(passed)
     return instruction_set
 
 
-@pytest.mark.parametrize("name", X86)
-def test_x86(tmp_path, name):
+def check(folder, compiler, *flags, checks=CHECKS, runner=()):
+    execute(*compiler, *STRICT, *flags, "-pthread", *SOURCES, *checks, "-o", folder / "checks", "-lm")
+    return run_checks(*runner, folder / "checks")
+
+
+def compile_each(folder, sources, *command):
+    """Return an object file for each source."""
+    folder.mkdir(exist_ok=True)
+    objects = [folder / f"{Path(source).stem}.o" for source in sources]
+    for source, file in zip(sources, objects, strict=True):
+        execute(*command, "-c", source, "-o", file)
+    return objects
+
+
+@pytest.fixture(scope="module")
+def compiled_checks(tmp_path_factory):
+    """The checks know only the public headers, so one compilation serves all instruction sets of a compiler."""
+    return functools.cache(lambda compiler: compile_each(tmp_path_factory.mktemp("checks"), CHECKS, *compiler, *STRICT))
+
+
+def skip_unless_this_cpu_has(features):
     macros = execute(*GCC, NATIVE, "-E", "-dM", "-x", "c", FOLDER / "engine.h").split()
-    if lacking := [feature for feature in X86[name] if f"__{feature.upper()}__" not in macros]:
+    if lacking := [feature for feature in features if f"__{feature.upper()}__" not in macros]:
         pytest.skip(f"this CPU or its compiler lacks {', '.join(lacking)}")
-    assert check(tmp_path, GCC, "-march=x86-64", *(f"-m{feature}" for feature in X86[name])) == name.split("-")[0]
 
 
-def test_portable(tmp_path):
-    assert check(tmp_path, GCC, "-DPORTABLE") == "portable"
+@pytest.mark.parametrize("name", X86)
+def test_x86(tmp_path, compiled_checks, name):
+    skip_unless_this_cpu_has(X86[name])
+    flags = ["-march=x86-64", *(f"-m{feature}" for feature in X86[name])]
+    assert check(tmp_path, GCC, *flags, checks=compiled_checks(GCC)) == name.split("-")[0]
+
+
+def test_portable(tmp_path, compiled_checks):
+    assert check(tmp_path, GCC, "-DPORTABLE", checks=compiled_checks(GCC)) == "portable"
 
 
 @pytest.mark.parametrize(("architecture", "cpu"), [("armv8-a", "cortex-a53"), ("armv8.2-a+dotprod", "neoverse-n1")])
-def test_neon_emulated(tmp_path, architecture, cpu):
+def test_neon_emulated(tmp_path, compiled_checks, architecture, cpu):
     runner = "qemu-aarch64", "-cpu", cpu
-    assert check(tmp_path, ARM_GCC, f"-march={architecture}", "-static", runner=runner) == "neon"
+    flags = [f"-march={architecture}", "-static"]
+    assert check(tmp_path, ARM_GCC, *flags, checks=compiled_checks(ARM_GCC), runner=runner) == "neon"
 
 
-def test_clang(tmp_path):
-    check(tmp_path, ZIG, NATIVE)
+def test_clang(tmp_path, compiled_checks):
+    check(tmp_path, ZIG, NATIVE, checks=compiled_checks(GCC))
 
 
 def test_addresses_and_undefined_behaviour(tmp_path):
@@ -74,15 +103,42 @@ def test_addresses_and_undefined_behaviour(tmp_path):
 
 @pytest.mark.parametrize(("target", "cpu"), [("aarch64-macos", "apple_m1"), ("x86_64-macos", "haswell")])
 def test_the_library_links_for_macos(tmp_path, target, cpu):
-    execute(*ZIG, *STRICT, "-target", target, f"-mcpu={cpu}", "-shared", *SOURCES, "-o", tmp_path / "engine", "-lm")
+    execute(*library_command((*ZIG, *STRICT, "-target", target, f"-mcpu={cpu}"), tmp_path / "engine", "darwin"))
     assert all(name.encode() in (tmp_path / "engine").read_bytes() for name in abi.FUNCTIONS)
 
 
-def test_the_sources_compile_for_windows(tmp_path):
-    """Linking would first build MinGW's runtime, which takes longer than all the other tests here."""
-    for source in SOURCES:
-        execute(*ZIG, *STRICT, "-target", "x86_64-windows-gnu", "-mcpu=haswell", "-c", source, "-o", tmp_path / "o.obj")
-        assert (tmp_path / "o.obj").read_bytes().startswith(b"\x64\x86")  # COFF, for x86-64
+@pytest.fixture
+def windows_library(tmp_path):
+    """The engine as a DLL, compiled by ziglang, as on Windows.
+
+    MinGW links it, since ziglang would first take over a minute to build MinGW's runtime.
+    """
+    objects = compile_each(
+        tmp_path / "engine", SOURCES, *ZIG, *STRICT, "-target", "x86_64-windows-gnu", "-mcpu=haswell"
+    )
+    assert all(file.read_bytes().startswith(b"\x64\x86") for file in objects)  # COFF, for x86-64
+    execute(MINGW_GCC, "-shared", *objects, "-o", tmp_path / "engine.dll", "-Wl,--exclude-all-symbols", "-lucrt")
+    return tmp_path / "engine.dll"
+
+
+def test_windows_emulated(tmp_path, windows_library):
+    tables = execute(MINGW_GCC.replace("gcc", "objdump"), "-p", windows_library)
+    exports = re.findall(r"^\t\[ *\d+\] (\w+)$", tables, re.MULTILINE)
+    assert sorted(exports) == sorted(["instruction_set", *abi.FUNCTIONS])
+
+    skip_unless_this_cpu_has(AVX2)
+    wine, server = (shutil.which(name, path=WINE_PATH) for name in ("wine64", "wineserver"))
+    if not (wine and server):
+        pytest.skip("wine64 is not installed")
+    program = tmp_path / "checks.exe"
+    execute(MINGW_GCC, *STRICT, *CHECKS, windows_library, "-o", program, "-static", "-pthread")
+    # The overrides keep Wine from offering to download .NET and a browser.
+    settings = {"WINEPREFIX": str(tmp_path / "wine"), "WINEDEBUG": "-all", "WINEDLLOVERRIDES": "mscoree,mshtml="}
+    try:
+        assert run_checks(wine, program, env=os.environ | settings) == "avx2"
+    finally:
+        subprocess.run([server, "--kill"], env=os.environ | settings, check=False)
+        shutil.rmtree(tmp_path / "wine", ignore_errors=True)  # it takes 700 MB
 
 
 PUBLIC_HEADERS = sorted(f"{module.stem}.h" for module in Path(abi.__file__).parent.glob("[!_]*.py"))
