@@ -62,7 +62,6 @@ def visit(browser, lfm, tok, port):
         page.goto(address)
         return page
 
-    open_page.close_server = app.close
     yield open_page
     for page in pages:
         page.close()
@@ -101,9 +100,12 @@ def test_stop_works_while_a_prompt_is_read_and_a_lost_server_is_reported(visit):
     ask(page, "Hi", "The two texts match")
 
     ask(page, ENDLESS, "Generating")
-    visit.close_server()
-    expect(page.get_by_text("can't be reached")).to_be_visible()
-    expect(page.get_by_text("Generating")).to_have_count(0)
+    page.route("**/theme.css", lambda route: route.abort())
+    expect(page.get_by_text("can't be reached").first).to_be_visible()
+    expect(page.get_by_text("Generating")).to_be_hidden()
+    page.unroute("**/theme.css")
+    ask(page, "Hi", "The two texts match")
+    expect(page.get_by_text("can't be reached").first).to_be_hidden()
 
 
 def contrast_with_white(element):

@@ -45,7 +45,7 @@ SCHEMA = """{
   "required": ["name", "age", "city"],
   "additionalProperties": false
 }"""
-# Gradio's own hints, buttons and tabs have too little contrast.
+# Gradio's own hints, buttons and tabs have too little contrast. A lost server's notice takes the place of the answer.
 STYLE = """<style>
 .gradio-container * {
     --block-info-text-color: var(--body-text-color);
@@ -53,8 +53,10 @@ STYLE = """<style>
     --button-primary-background-fill: #c2410c;
 }
 .gradio-container button[role=tab] { color: var(--body-text-color) }
+.run:not([data-lost]) .lost-notice, .run[data-lost] .answer { display: none !important }
 </style>"""
 # Ctrl+Enter presses Generate. If the answer would then appear below the screen, the buttons move to its top.
+# Gradio tells a page nothing when the server dies, so the page asks for a small file while it waits for an answer.
 PAGE_SCRIPT = """() => {
     document.addEventListener("keydown", event => {
         if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
@@ -63,15 +65,26 @@ PAGE_SCRIPT = """() => {
             [...document.querySelectorAll("button.generate")].find(button => button.offsetParent)?.click();
         }
     }, true);
+    const checkServer = async run => {
+        const isThere = await fetch("theme.css", {cache: "no-store"}).then(reply => reply.ok, () => false);
+        if (!isThere) run.dataset.lost = "";
+    };
+    setInterval(() => {
+        document.querySelectorAll(".run:not([data-lost]) .busy").forEach(status => checkServer(status.closest(".run")));
+    }, 2000);
     document.addEventListener("click", event => {
-        const button = event.target.closest("button.generate");
-        if (button && button.getBoundingClientRect().bottom > innerHeight - 250) {
-            button.closest(".run").style.minHeight = "100vh";
-            button.scrollIntoView({block: "start"});
+        const run = event.target.closest("button.generate")?.closest(".run");
+        if (!run) return;
+        delete run.dataset.lost;
+        checkServer(run);
+        if (run.getBoundingClientRect().top > innerHeight - 300) {
+            run.style.minHeight = "100vh";
+            run.scrollIntoView({block: "start"});
         }
     });
 }"""
-NO_ANSWER = notice("No answer came: the server failed, or can't be reached. Press Generate to try again.", "error")
+SERVER_LOST = notice("The server can't be reached. Press Generate to try again.", "error")
+SERVER_FAILED = notice("The server failed, and gave no answer. Press Generate to try again.", "error")
 
 
 def build(model: Any, tokenizer: Any, compiled: bool | None = None) -> Any:
@@ -101,7 +114,9 @@ def _add_tab(station: Station, name: str, example: str, example_schema: str | No
                     "Generate", variant="primary", elem_classes="generate", scale=3, min_width=120
                 )
                 stop_button = gr.Button("Stop", min_width=80)
-            outputs = _add_outputs()
+            gr.HTML(SERVER_LOST, elem_classes="lost-notice")
+            with gr.Column(elem_classes="answer"):
+                outputs = _add_outputs()
 
     async def compare(
         request: gr.Request, prompt: str, method: str, length: float | None, *optional_values: Any
@@ -120,8 +135,7 @@ def _add_tab(station: Station, name: str, example: str, example_schema: str | No
     run = generate_button.click(
         compare, list(fields.values()), outputs, trigger_mode="multiple", concurrency_limit=None, show_progress="hidden"
     )
-    # This runs in the browser, so it also works when the server is gone.
-    run.failure(None, None, outputs, js=f"() => {json.dumps([NO_ANSWER, '', ''])}")
+    run.failure(None, None, outputs, js=f"() => {json.dumps([SERVER_FAILED, '', ''])}")
     stop_button.click(stop, queue=False, api_visibility="private")
 
 

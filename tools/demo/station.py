@@ -48,7 +48,7 @@ class Station:
             comparison.check()
             job = self._worker.submit(comparison.run, self.model, self._tokenizer, self._compiled)
             while not job.done() and not comparison.stopped.is_set():
-                yield self._page(comparison, notice(self._progress(comparison)))
+                yield self._page(comparison, notice(self._progress(comparison), "busy"))
                 await asyncio.sleep(REDRAW_SECONDS)
             yield self._last_page(seat, comparison, job)
         except (ValueError, TypeError, RuntimeError, ImportError) as error:

@@ -9,16 +9,16 @@ if TYPE_CHECKING or __package__:
 else:
     from comparison import EXACT_METHODS, MAX_NEW_TOKENS, Comparison, Side
 
-_EDGE_COLOURS = {"note": "#6b7280", "good": "#16a34a", "warning": "#d97706", "error": "#dc2626"}
+_EDGE_COLOURS = {"note": "#6b7280", "busy": "#6b7280", "good": "#16a34a", "warning": "#d97706", "error": "#dc2626"}
 _HUE_STEP = 47  # degrees between two passes' colours, so that neighbours differ and colours seldom repeat
 _MAX_TOKENS_PER_CHARACTER = 4
 
 
 def notice(text: str, kind: str = "note") -> str:
-    """Return a paragraph with a coloured edge. `kind` is note, good, warning or error."""
+    """Return a paragraph with a coloured edge. `kind` is note, busy, good, warning or error."""
     role = "alert" if kind == "error" else "status"
     style = f"border-left:4px solid {_EDGE_COLOURS[kind]};padding:.4em .8em;margin:.4em 0;overflow-wrap:anywhere"
-    return f'<p role="{role}" style="{style}">{escape(text)}</p>'
+    return f'<p role="{role}" class="{kind}" style="{style}">{escape(text)}</p>'
 
 
 def in_visitors_terms(message: str) -> str:
