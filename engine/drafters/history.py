@@ -4,7 +4,7 @@ A text is a string with one character for each token. A *branch* is the text of 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 from ..model.cues import as_text
@@ -85,7 +85,7 @@ class History:
         confidences = self._mix(*self._sources(branch, noise))
         return noise.judge(confidences, len(branch)) if noise else confidences
 
-    def learn(self, rows: dict[str, Sequence[float]], settled: list[int], noise: Noise | None = None) -> None:
+    def learn(self, rows: Mapping[str, Sequence[float]], settled: list[int], noise: Noise | None = None) -> None:
         """Learn from a verified draft. `rows` has `Backend.best` for each branch, and under "" for the root."""
         text = as_text(settled)
         # A guide may have forced further tokens, which have no rows.
@@ -99,7 +99,7 @@ class History:
         self._after_rejected = weighted_sum(after_rejected, [1 / len(after_rejected) for _ in after_rejected])
         self._after_rejected.pop(settled[-1], None)
 
-    def _remember_rejected(self, rows: dict[str, Sequence[float]], settled_text: str) -> list[Probabilities]:
+    def _remember_rejected(self, rows: Mapping[str, Sequence[float]], settled_text: str) -> list[Probabilities]:
         """Remember what follows the last tokens of each rejected branch, which its row tells all the same.
 
         Returns the rows of the branches that went wrong only at the last settled token.
