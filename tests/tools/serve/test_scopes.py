@@ -1,6 +1,9 @@
 """What one request can learn of another from `cached_tokens` and /metrics, and what it can still reuse."""
 
+from unittest import mock
+
 import pytest
+from diffusion_lfm.engine.structure import schemas
 from diffusion_lfm.tools.serve.access import Access
 from helpers import load
 from servers import ENDLESS, chat_ids, serve
@@ -80,6 +83,22 @@ def test_a_follow_up_turn_reuses_the_question_and_the_answer(served, tok):
         reply = served.chat(question, max_tokens=20, user="turns").choices[0].message.content
     follow_up = served.chat([*question, {"role": "assistant", "content": reply}, user("And the sea?")], user="turns")
     assert cached(follow_up) >= len(chat_ids(tok, question)) + len(answer)
+
+
+def test_a_schema_is_compiled_again_in_each_scope(served):
+    """Otherwise the time of a request would tell whether another client has sent its schema."""
+    schema = {"type": "object", "properties": {f"key{served.port}": {"type": "boolean"}}}
+    uses = [
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}},
+        {"tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}]},
+    ]
+    for number, use in enumerate(uses):
+        counts = []
+        for name in ("ann", "bob", "ann"):
+            with mock.patch.object(schemas, "compile_document", wraps=schemas.compile_document) as compiling:
+                served.chat(user=f"{name} {number}", **use)
+            counts.append(compiling.call_count)
+        assert counts[0] == counts[1] > counts[2] == 0
 
 
 def test_the_draft_memory_stays_in_its_scope(adapter_folder):
