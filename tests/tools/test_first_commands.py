@@ -45,6 +45,7 @@ def test_m_takes_a_plain_backbone(cli, adapter_folder, expected):
     out, err = cli("generate", "Hi", "-m", base, *SHORT)
     assert out == expected(user("Hi")) + "\n"
     assert "\nbase: float32; " in err
+    assert "diffusion-lfm: warning: The adapter was not trained" in err and "UserWarning" not in err
     assert "Give only one" in cli("generate", "Hi", "-m", base, "--base-model", base, status=1).err
     assert "no such file" in cli("generate", "Hi", "-m", base / "none.gguf", status=1).err
 
