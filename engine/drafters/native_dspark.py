@@ -102,7 +102,8 @@ class NativeBlockDrafter(BlockDrafter):
         self.struct = abi.BlockDrafter(
             block_size=description.block_size, first_position=description.first_position, max_odds=MAX_ODDS
         )
-        with own_the_cores(), RoundingPacker(backend.kernels, entry) as packer:
+        packer = RoundingPacker(backend.kernels, entry)
+        with own_the_cores(), packer:
             builder = Builder(packer)
             self._pack_tables(builder, description)
             # The hidden states that `features` reads have a few huge channels, whose weights 4 bits would spoil.

@@ -1,5 +1,6 @@
 """Measuring how well a denoiser drafts answers that it is not trained on, and how well the context drafts them."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import islice
 
@@ -84,7 +85,7 @@ def _context_passes(example: Example, trace: Trace, history: History) -> int:
     settled = 1  # The prompt's own pass gives the first token.
     passes = 0
     while settled < len(answer):
-        rows = {}  # as `Backend.best` has them, for each branch that the pass gets to
+        rows: dict[str, Sequence[float]] = {}  # as `Backend.best` has them, for each branch that the pass gets to
         for index in range(settled, min(settled + DRAFT + 1, len(answer))):
             branch = answer_text[settled:index]
             rows[branch] = [0.0, *top_ids[index], *top_logprobs[index]]

@@ -87,7 +87,7 @@ def train(
     prompts = _read_prompts(files, source)
     run = open_training_run(marker, work, prompts) if marker else Run.new()
     plan = run.settings.get("plan", 1) if marker else PLAN
-    settings = asdict(recipe) | {"prompts": prompts.digest(prompts.records), "plan": plan}
+    settings: dict[str, Any] = asdict(recipe) | {"prompts": prompts.digest(prompts.records), "plan": plan}
     run.check_same(settings, output)
 
     fingerprint = source.fingerprint()
