@@ -88,6 +88,5 @@ Batch = struct(
 Probe = ctypes.CFUNCTYPE(None, Size, Size, Address)
 
 PASS_FUNCTIONS = {
-    "run_stack": (POINTER(Resources), POINTER(Stack), POINTER(Batch), Address),
     "forward": (POINTER(Resources), POINTER(Backbone), POINTER(Batch), Address),
 }

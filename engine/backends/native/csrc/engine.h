@@ -136,8 +136,5 @@ typedef struct {
 
 /* ---- Functions ---- */
 
-/* Run the layers on x [rows][hidden], in place. The batch's tokens are not read. */
-API int64_t run_stack(const Resources *resources, const Stack *stack, const Batch *batch, float *x);
-
 /* Run the backbone. Its states [rows][feature layers + 1][hidden] end with the final one, after its norm. */
 API int64_t forward(const Resources *resources, const Backbone *backbone, const Batch *batch, float *states);

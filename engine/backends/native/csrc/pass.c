@@ -134,17 +134,6 @@ void run_layers(Pass *pass, float *residual, float *features, int64_t feature_st
     }
 }
 
-int64_t run_stack(const Resources *resources, const Stack *stack, const Batch *batch, float *x) {
-    Arena arena = {resources, 0};
-    Pass pass;
-    const int64_t status = plan_pass(&pass, stack, batch, batch->rows, &arena);
-    if (status != DONE) return status;
-    acquire_pool(resources);
-    run_layers(&pass, x, NULL, 0);
-    release_pool();
-    return DONE;
-}
-
 /* ---- The whole backbone ---- */
 
 typedef struct {

@@ -29,13 +29,19 @@ static void check_narrowing(void) {
         .down = random_matrix((Projection){.inputs = 1, .outputs = 1}).p,
         .attention = {.heads = HEADS, .kv_heads = HEADS, .head_dim = DIM},
     };
-    const Stack stack = {.layers = &layer, .depth = 1, .hidden = 1};
+    const Backbone backbone = {
+        .stack = {.layers = &layer, .depth = 1, .hidden = 1},
+        .norm = {.enabled = 1, .weight = &(float){1}, .eps = 1},
+    };
     const Segment segment = {.rows = 1, .kv_slots = (int64_t[]){0}};
     Batch batch = {.segments = &segment, .parents = (int64_t[]){ROOT}, .segment_count = 1, .rows = 1};
+    batch.tokens = (int64_t[]){MASK - 1};
+    batch.embeddings = &(float){0};
+    batch.embedding_count = 1;
     batch.stores = (void *[]){store};
     batch.capacity = 1;
     batch.kv_in_fp16 = 1;
-    RUN(1, run_stack, &stack, &batch, &(float){0}); /* and its scratch serves again */
+    RUN(1, forward, &backbone, &batch, &(float){0}); /* and its scratch serves again */
     for (int first = 0; first < FINITE; first += HEADS) {
         float *values = bias + 2 * HEADS * DIM;
         EACH (i, HEADS * DIM) {
@@ -50,7 +56,7 @@ static void check_narrowing(void) {
             values[i] = negative ? -cases[which] : cases[which];
             expected[i] = negative << 15 | results[which];
         }
-        REQUIRE(run_stack(&resources, &stack, &batch, &(float){0}) == DONE, "it did not finish");
+        REQUIRE(forward(&resources, &backbone, &batch, &(float){0}) == DONE, "it did not finish");
         EACH (i, HEADS * DIM) {
             const uint16_t actual = store[HEADS * DIM + i];
             REQUIRE(actual == expected[i] || !values[i], "%a became %x, not %x", values[i], actual, expected[i]);
