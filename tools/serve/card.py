@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...engine.decode.method import Engine
-from ..summary import precision
+from ..summary import precision, short_name
 from .spelling import THINK
 
 
@@ -28,7 +28,7 @@ class ModelCard:
 
 def read_card(model: Any, engine: Engine, context: int, max_new_tokens: int) -> ModelCard:
     return ModelCard(
-        name=str(model.config.base_model_name_or_path),
+        name=short_name(str(model.config.base_model_name_or_path)),
         created=int(time.time()),
         architecture=model.backbone.config.model_type,
         precision=precision(model),

@@ -30,7 +30,7 @@ def test_a_chat_is_the_backbones(served, lfm, tok):
     expected, answer = backbone_text(lfm, tok, chat_ids(tok)), served.chat()
     (choice,), used = answer.choices, answer.usage
     assert (choice.message.content, choice.finish_reason) == (expected, "length")
-    assert answer.model == lfm.config.base_model_name_or_path
+    assert answer.model == "base"  # the folder, without the path that leads to it
     assert (used.prompt_tokens, used.completion_tokens, used.total_tokens) == (n := len(chat_ids(tok)), 12, n + 12)
     *chunks, last = served.chat(stream=True, stream_options={"include_usage": True})
     assert streamed(chunks) == expected and len({chunk.id for chunk in chunks}) == 1 < len(chunks)
