@@ -87,7 +87,8 @@ class NativeNetwork(DraftVocabulary):
         blocks = [Layer(None, _describe_feed_forward(block)) for block in denoiser.head]
         readout = backbone.head_rows(self.vocabulary)
         if denoiser.lift:  # without the offset that all rows share, which would take most of the bits
-            readout = ((readout - readout.mean(dim=0)) @ denoiser.lift.weight.float()).to(denoiser.gain.dtype)
+            readout -= readout.mean(dim=0)
+            readout = (readout @ denoiser.lift.weight.float()).to(denoiser.gain.dtype)
 
         struct = self.struct
         struct.cue = builder.projection(cue, 3 * backbone.config.hidden_size, hidden)
