@@ -1,4 +1,4 @@
-"""Keeping what is slow to make and can be made again: kernels, packed weights, fingerprints, verdicts and timings.
+"""Keeping what is slow to make and can be made again: kernels, packed weights, fingerprints and verdicts.
 
 An entry is a small JSON manifest that carries its own digest, and perhaps a payload beside it. Whatever is missing,
 damaged or of another version counts as absent, and a write that fails is logged and costs nothing else. Entries are
@@ -27,7 +27,7 @@ logger = logging.getLogger("diffusion_lfm")
 
 VERSION = 1
 MIN_CACHED_PARAMETERS = 8_000_000
-"""With fewer weights, nothing takes long enough to be worth keeping, or timing."""
+"""With fewer weights, nothing takes long enough to be worth keeping."""
 UNUSED_DAYS = 30
 """An entry that was not used for this long is removed."""
 ABANDONED_DAYS = 1 / 24

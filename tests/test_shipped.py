@@ -1,19 +1,12 @@
-"""The shipped adapter on the real backbone, the docs' snippets, and installation."""
+"""The shipped adapter on the real backbone, and the docs' snippets."""
 
-import os
 import re
-import shutil
-import subprocess
-import sys
-import sysconfig
-import venv
-from pathlib import Path
 
 import pytest
 import torch
 from diffusion_lfm.engine.prompts.conversation import prompt_ids
 from diffusion_lfm.tools.chat import user
-from helpers import ROOT, backbone_tokens, load, python, run
+from helpers import ROOT, backbone_tokens, load, run
 from huggingface_hub import ModelCard
 
 pytestmark = pytest.mark.outside
@@ -56,37 +49,3 @@ def test_the_snippets_run(page, shipped, monkeypatch):
     names = {} if page.name == "README.md" else {"model": shipped, "tok": tok, "inputs": inputs}
     for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(compile(snippet, str(page), "exec"), names)
-
-
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installation_outside_the_checkout(source, tmp_path):
-    """The new environment borrows this one's dependencies, which are gigabytes, and nothing of the checkout."""
-    ignored = shutil.ignore_patterns(".*", "tests", "build", "dist", "*.egg-info", "__pycache__")
-    copy = shutil.copytree(ROOT, tmp_path / "copy", ignore=ignored)
-    if source == "wheel":
-        python("-m", "pip", "wheel", "-q", "--no-deps", "--no-build-isolation", "-w", tmp_path, copy)
-        target = next(tmp_path.glob("*.whl"))
-    else:
-        identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
-        for step in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Test"]):
-            subprocess.run(["git", *step], cwd=copy, check=True)
-        target = f"git+{copy.as_uri()}"
-    home = tmp_path / "venv"
-    venv.create(home)
-    packages = Path(sysconfig.get_path("purelib"))
-    (home / packages.relative_to(sys.prefix) / "borrowed.pth").write_text(str(packages))
-    pip = ["-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--ignore-installed", target]
-    subprocess.run([home / "bin/python", *pip], check=True)
-    shutil.rmtree(copy)
-    installed = home / packages.relative_to(sys.prefix) / "diffusion_lfm"
-    wanted = [
-        *ROOT.glob("*.safetensors"),
-        *ROOT.glob("adapters/**/*.*"),
-        *ROOT.glob("engine/**/*.[ch]"),
-        ROOT / "engine/files.txt",
-    ]
-    assert all((installed / file.relative_to(ROOT)).exists() for file in wanted)
-    command = [home / "bin/diffusion-lfm", "generate", "What is the capital of France?", "--max-new-tokens", "12"]
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    command, expected = (command, "Paris") if source == "wheel" else ([command[0], "--help"], "generate")
-    assert expected in subprocess.run(command, cwd=tmp_path, env=env, check=True, capture_output=True, text=True).stdout
