@@ -11,7 +11,6 @@ from random import Random
 
 import pytest
 import torch
-from diffusion_lfm.engine.drafters.draft import Draft
 from diffusion_lfm.engine.hub.checkpoint import read_weights
 from diffusion_lfm.engine.model.batch import MASK
 from diffusion_lfm.engine.model.cues import as_text, canvas_cues
@@ -166,12 +165,11 @@ def test_a_long_draft_is_trained_as_it_is_made(lfm, monkeypatch):
     ids = PROMPT + backbone_tokens(lfm, suppress_tokens=[EOS])
     engine, seen = lfm.engine(), []
 
-    def follow_the_answer(draft, candidates):
-        return extend(draft, [[ids[10 + len(draft.line)]], [1.0]])
+    def follow_the_answer(logits, tokens):
+        seen.append(logits)
+        return torch.tensor([[ids[9 + len(seen)]], [1.0]])
 
-    extend = Draft.extend
-    monkeypatch.setattr(Draft, "extend", follow_the_answer)
-    monkeypatch.setattr(Draft, "perturb", lambda draft, logits, *rest: seen.append(logits) or logits)
+    monkeypatch.setattr("diffusion_lfm.engine.drafters.adapter.rank", follow_the_answer)
     assert lfm.draft(ids[:10])[:6] == ids[10:16]
 
     example, tracer = Example(ids, 6), Tracer(engine, lfm.denoiser.shape.layers)
