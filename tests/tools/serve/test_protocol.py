@@ -330,7 +330,7 @@ def test_other_bad_requests(served):
 def test_models_and_the_api_key(lfm):
     with serve(lfm, key="sesame") as served:
         (card,) = served.client.models.list()
-        assert card.id == lfm.config.base_model_name_or_path == served.client.models.retrieve("a/b").id
+        assert card.id == "base" == served.client.models.retrieve("a/b").id
         assert card.context_length == lfm.limits.context
         with pytest.raises(openai.AuthenticationError):
             served.client.with_options(api_key="sesam").completions.create(model="any", prompt="x")

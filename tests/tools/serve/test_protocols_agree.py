@@ -78,7 +78,7 @@ def message_of(response):
 @whole_and_streamed
 def test_the_answer_is_the_backbones(served, lfm, tok, kind, stream):
     prompt = chat_ids(tok, [{"role": "system", "content": "Be brief."}, *CHAT])
-    name = lfm.config.base_model_name_or_path
+    name = "base"  # the backbone's folder
     question = Question(system="Be brief.", stream=stream)
     assert kind(served).ask(question) == Answer(backbone_text(lfm, tok, prompt), "", [], True, len(prompt), 12, name)
     sampling = {"temperature": 0.9, "top_p": 0.9, "top_k": 20, "seed": 5}
@@ -229,7 +229,7 @@ def test_each_request_gets_one_line_in_the_log_without_its_text(served, caplog, 
 
 
 def test_every_list_of_models_describes_the_model(served, lfm):
-    name = lfm.config.base_model_name_or_path
+    name = "base"  # the backbone's folder
     (card,) = served.client.models.list()
     assert (card.id, card.precision, card.context_length) == (name, "float32", 200)
     (card,) = Anthropic(served).client.models.list()
