@@ -82,7 +82,7 @@ class Choice:
         self._raise_failure()
         self._add(delta, self.reader.feed(b"", last=True))
         if isinstance(self.sequence.guide, ReplyGuide):
-            delta.calls = self.sequence.guide.calls or self.reader.calls_in_reasoning
+            delta.calls = self.sequence.guide.calls or self.reader.unguided_calls
         delta.stop_string = self.reader.stop_string
         delta.finish = self._finish_reason(bool(delta.calls))
 

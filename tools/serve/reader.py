@@ -57,7 +57,7 @@ class Reader:
         self.barred = barred
         self.stopped = False  # A stop string, or the barred marker, has ended the answer.
         self.stop_string: str | None = None
-        self.calls_in_reasoning: list[ToolCall] = []  # The reasoning ended with these, or the content was only these.
+        self.unguided_calls: list[ToolCall] = []  # The reasoning ended with these, or the content was only these.
         # The content is kept back while it may be calls without their markers.
         self._unmarked_start = tools.syntax.unmarked_start if tools and starts_text and not bound else None
         self.calling = False  # The rest of the answer is tool calls, which its guide reads.
@@ -106,7 +106,7 @@ class Reader:
         if not self.tools:
             reasoning = self._take(match.position)
         elif match.marker or last:
-            reasoning, self.calls_in_reasoning = self.tools.trailing_calls(self._take(match.position))
+            reasoning, self.unguided_calls = self.tools.trailing_calls(self._take(match.position))
         else:  # What follows an opening marker is kept back, until it is known whether the reasoning ends with calls.
             opening = _find([self.tools.syntax.opening], self._pending, last)
             reasoning = self._take(min(match.position, opening.position))
@@ -145,7 +145,7 @@ class Reader:
         if not last:
             return True
         calls = self.tools.unmarked_calls(self._pending)
-        self.calls_in_reasoning = calls or self.calls_in_reasoning
+        self.unguided_calls = calls or self.unguided_calls
         return bool(calls)
 
     def _may_start_with(self, opening: str) -> bool:
