@@ -24,8 +24,8 @@ _ARGUMENT = re.compile(
 )
 _ADVICE = re.compile(r"\b(give|pass|use|raise|lower) $", re.IGNORECASE)
 # After these words, a message quotes what a file stores: "The drafter has block_size=1".
-_BEFORE_A_STORED_SETTING = (" has ", " holds a run with ")
-_CONTEXT = 20  # characters before a name, which is enough for any of these words
+_BEFORE_A_STORED_SETTING = re.compile(r" (has |holds a run with [\w' ]*)$")
+_CONTEXT = 40  # characters before a name, which is enough for any of these words
 
 
 class FlagNames:
@@ -57,7 +57,7 @@ class FlagNames:
         start = match.start()
         before = match.string[max(0, start - _CONTEXT) : start]
         if match["equals"]:
-            return not before.endswith(_BEFORE_A_STORED_SETTING)
+            return not _BEFORE_A_STORED_SETTING.search(before)
         if start == 0 or (before.endswith("Leave ") and match.string.startswith(" out", match.end())):
             return True
         return "_" in match["name"] and (match["name"] in self._passed or bool(_ADVICE.search(before)))
