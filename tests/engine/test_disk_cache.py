@@ -167,7 +167,7 @@ def test_an_entry_does_not_answer_for_another(tmp_path, monkeypatch):
 
 def start_apart(repository, cache, damages=()):
     """In another process, the tokens and the number of builds. Before each further start, a file is damaged."""
-    environment = os.environ | {"DIFFUSION_LFM_CACHE": str(cache), "CC": "cc -O0"}
+    environment = os.environ | {"DIFFUSION_LFM_CACHE": str(cache), "CC": "cc -O0 -DPORTABLE"}  # compiles quickly
     arguments = Path(__file__).with_name("cached_start.py"), repository, *damages
     return [json.loads(line) for line in python(*arguments, env=environment).splitlines()]
 

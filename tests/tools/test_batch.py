@@ -1,6 +1,7 @@
 """`generate --prompts`: what a row holds, and what repeating the command may and may not do."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -255,7 +256,7 @@ def test_a_run_resumes_under_a_template_that_writes_the_time(stopped, asked, tok
     for name in ("new.jsonl", "new.jsonl.work/00000004.json"):
         Path(name).unlink()
     stopped(command)
-    assert len(asked) == 6 and asked[4] == asked[5] and tok.decode(asked[5])[-6:].isdigit()
+    assert len(asked) == 6 and asked[4] == asked[5] and re.search(r"\d\d\.\d{6}", tok.decode(asked[5]))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no file modes")

@@ -212,7 +212,9 @@ def test_a_config_brings_its_code(online):
 def test_the_hubs_options(online, home):
     assert (online["subfolder"], online["subfolder's text"]) == (6, "<|im_end|>")
     assert online["borrowed"] == "second"
-    assert online["private"] == ["private"] * 2 and not (home / "hub/models--private--name").exists()
+    assert online["private"] == ["private"] * 2
+    # With peft installed, the Auto classes look for a LoRA without `cache_dir`, which leaves an empty folder.
+    assert not list(home.glob("hub/models--private--name/*"))
     assert online["forced"] == "parts"
 
 

@@ -34,8 +34,8 @@ def prompts(tmp_path):
 def test_tokens_are_counted_and_a_refusal_is_no_result(lfm):
     with serve(lfm) as served:
         assert complete(served.port, 9, PROMPT) == len(new_tokens(lfm, max_new_tokens=9))
-        with pytest.raises(RuntimeError, match="over this server's limit"):
-            complete(served.port, 5000, PROMPT)
+        with pytest.raises(RuntimeError, match="context_length_exceeded"):
+            complete(served.port, 9, PROMPT * 300)
 
 
 def test_bad_arguments(cli, prompts):
