@@ -40,12 +40,14 @@ def test_ratios_are_to_the_best_of_all_leading_rivals():
     assert "| `fork` | 3.7 | 1.00x | 1.00x | 1000 ms |  |  |  | 1/1 |" in text
 
 
-def test_a_sampled_case_is_sampled(lfm):
+def test_a_sampled_case_is_sampled_from_an_empty_draft_memory(lfm, monkeypatch):
+    forgotten = []
+    monkeypatch.setattr(lfm.engine().drafter, "forget", lambda: forgotten.append(True))
     cases = [Case("code", [PROMPT], 12), Case("chat", [PROMPT], 12)]
     (case,) = sampled_cases(cases, ["chat"])
     expected = new_tokens(lfm, max_new_tokens=12, temperature=0.8, top_p=0.95, seed=1)
     assert case.category == "sampled chat" and expected != new_tokens(lfm, max_new_tokens=12)
-    assert torch_contender(lfm, "speculative")(case).tokens == [expected]
+    assert torch_contender(lfm, "speculative")(case).tokens == [expected] and forgotten
     with pytest.raises(ValueError, match="categories are chat, code"):
         sampled_cases(cases, ["math"])
 

@@ -45,6 +45,8 @@ class Ours:
         model = self.model
         options: dict[str, Any] = {"max_new_tokens": case.max_new_tokens, "json_schema": case.schema}
         options |= {**case.pixels, **case.sampling, **self.options}
+        if case.sampling:
+            self._forget_greedy_answer()
         result = Result()
         if self.method == "rollouts":
             output = model.rollouts(**pad_left(case.prompts), fork_at=case.fork_at, **options)
@@ -61,6 +63,12 @@ class Ours:
         is_packed = stats["path"] == "compiled"
         result.weight_bytes = model.get_memory_footprint() if is_packed else decoder_bytes(model.backbone)
         return result
+
+    def _forget_greedy_answer(self) -> None:
+        """A sampled case repeats a greedy one's prompt, whose answer would flatter the drafts."""
+        drafter = self.model.engine(self.options.get("use_cache", True), self.options.get("compile")).drafter
+        if drafter:
+            drafter.forget()
 
 
 class Transformers:
