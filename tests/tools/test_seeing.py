@@ -127,13 +127,13 @@ def test_training_names_the_record_of_a_bad_image(smol, tmp_path, capsys, image,
 
 
 @pytest.mark.outside
-def test_the_benchmark_tells_the_tower_from_the_prompt(cli, smol, tmp_path):
+def test_the_benchmark_tells_the_vision_encoder_from_the_prompt(cli, smol, tmp_path):
     picture(1).save(file := tmp_path / "1.png")
     contenders = ["--contender", "transformers", "--contender", "autoregressive"]
     text = cli(
         "bench", "--base-model", smol, "--images", file, "--max-new-tokens", 4, "--output", tmp_path, *contenders
     ).out
-    assert "| First token | Tower | Prompt |" in text
+    assert "| First token | Vision encoder | Prompt |" in text
     for entry in json.loads((tmp_path / "images.json").read_text())["contenders"]:
         (run,) = entry["runs"]
         assert run["same"] == 1 and 0 < run["tower"] < run["first_token"]

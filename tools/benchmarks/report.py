@@ -89,7 +89,7 @@ def _overall_row(entry: Entry, rivals: list[Runs], bandwidth: float) -> Row:
         "First token": _mean_milliseconds(runs, "first_token"),
     }
     if "tower" in runs[0]:
-        row["Tower"] = _mean_milliseconds(runs, "tower")
+        row["Vision encoder"] = _mean_milliseconds(runs, "tower")
         row["Prompt"] = _mean_milliseconds(prefill(runs), "seconds")
     pass_columns = {
         "Tokens/pass": f"{ratio(runs, 'tokens', 'passes'):.2f}",
