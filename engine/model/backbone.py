@@ -126,7 +126,7 @@ class Backbone:
         chosen_share = experts_per_token / (getattr(self.config, "num_experts", None) or 1)
         total = float(self.config.vocab_size * self.config.hidden_size)
         for layer in self.layers:
-            for name, size in _weight_sizes(layer):
+            for name, size in weight_sizes(layer):
                 total += size * chosen_share if "experts." in name else size
         return total
 
@@ -173,7 +173,7 @@ class Backbone:
         return torch.cat(columns).T.contiguous()
 
 
-def _weight_sizes(layer: nn.Module) -> Iterator[tuple[str, int]]:
+def weight_sizes(layer: nn.Module) -> Iterator[tuple[str, int]]:
     """The name and the number of values of each weight in a layer, however it is held."""
     for name, parameter in layer.named_parameters():
         yield name, parameter.numel()

@@ -12,13 +12,14 @@ from diffusion_lfm.tools.benchmarks.arguments import add_arguments
 from diffusion_lfm.tools.benchmarks.contenders import Case, parse
 from diffusion_lfm.tools.benchmarks.fidelity import compare
 from diffusion_lfm.tools.benchmarks.in_torch import torch_contender
+from diffusion_lfm.tools.benchmarks.judge import Judge
 from diffusion_lfm.tools.benchmarks.llamacpp import Settings
 from diffusion_lfm.tools.benchmarks.models import stored_model
 from diffusion_lfm.tools.benchmarks.report import fidelity_table, tables
 from diffusion_lfm.tools.benchmarks.run import benchmark
 from diffusion_lfm.tools.benchmarks.suites import SUITES
 from diffusion_lfm.tools.benchmarks.workers import load_contender
-from helpers import PROMPT, VOCABULARY, new_tokens, save_backbone, tiny_backbone
+from helpers import CONFORMANCE, PROMPT, VOCABULARY, load, new_tokens, save_backbone, tiny_backbone
 from scipy.stats import entropy
 
 MACHINE = {"bandwidth": 20e9, "mean_bandwidth": 12e9, "refused": []}
@@ -130,3 +131,13 @@ def test_a_stored_model_on_random_prompts_starts_twice(adapter_folder, tmp_path)
     assert [(run["prompt_tokens"], run["tokens"]) for run in found["runs"]] == [(70, 3)] * 2
     assert 1e8 < found["import_peak_bytes"] < found["startup_peak_bytes"] <= found["peak_bytes"]
     assert "| Beyond imports | First start, beyond imports |" in text
+
+
+@pytest.mark.cpu
+@pytest.mark.filterwarnings("ignore:.*not trained for")
+def test_a_pass_over_a_dense_gguf_file_reads_all_its_bytes(adapter_folder):
+    model = load(adapter_folder("llama"), base_model=CONFORMANCE / "llama_cpp/smollm3-q8_0.gguf")
+    case = Case("all", [PROMPT], 3)
+    result = torch_contender(model, "autoregressive")(case)
+    run = Judge(model, with_logprobs=False)(case, result, result)
+    assert run["bytes_read"] == pytest.approx(3 * model.get_memory_footprint())
