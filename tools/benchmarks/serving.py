@@ -20,7 +20,9 @@ from ...engine.hub.formats import FORMAT_VERSION
 from ...engine.prompts.conversation import prompt_ids
 from ...modeling_diffusion_lfm import DiffusionLFMForCausalLM
 from ..chat import answer_batch, user
+from ..console import tell
 from ..records import read_records
+from ..summary import describe_model
 from .machine import describe
 from .report import markdown
 from .server_process import complete, running_server
@@ -42,6 +44,7 @@ def benchmark_serving(args: Namespace, loading: dict[str, Any], threads: int) ->
     if len(records) < max(args.clients):
         raise ValueError(f"{len(records)} prompts can't keep {max(args.clients)} clients busy. Give more prompts.")
     model = DiffusionLFMForCausalLM.from_pretrained(args.model, **loading)
+    tell(describe_model(model, args.compile))
     prompts = [prompt_ids(model.default_tokenizer(), record.question) for record in records]
 
     commands = {OUR_SERVER: _our_command(args, loading)}

@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
-from .contenders import Case, Contender, Result, parse
+from ..console import tell
+from ..summary import describe_model
+from .contenders import RIVALS, Case, Contender, Result, parse
 from .in_torch import torch_contender
 from .models import Loader
 from .rival_server import RivalServer
@@ -20,8 +22,12 @@ _contender: Contender
 
 
 def load_contender(load: Loader, spec: str) -> Contender:
-    _, options = parse(spec)
-    return torch_contender(load(options.get("quantize")), spec)
+    name, options = parse(spec)
+    model = load(options.get("quantize"))
+    # Describing a model starts its fastest backend, which the reference path and transformers never need.
+    if model.source and name not in RIVALS and options.get("use_cache", True):
+        tell(describe_model(model, options.get("compile")))
+    return torch_contender(model, spec)
 
 
 def _build(build: Callable[[], Contender], threads: int) -> None:
