@@ -18,11 +18,11 @@ typedef struct {
     int block_size; /* The number of weights in a block: GROUP, or for integers GROUP times a power of two. */
     int block_bytes;
     int unit_bytes;
-    int code_bits;    /* It is 0 for floats. */
-    int factors;      /* A header has so many 16-bit numbers. Its other bytes are small scales for the spans. */
-    int span;         /* So many neighbouring weights share a scale and an offset: a group, or half of one. */
-    int centre;       /* A product subtracts this from each code. Codes of 5 or 6 bits need that to keep sums small. */
-    int symmetric;    /* If set, the code `centre` always stands for zero, so that a product needs no offset. */
+    int code_bits; /* It is 0 for floats. */
+    int factors;   /* A header has so many 16-bit numbers. Its other bytes are small scales for the spans. */
+    int span;      /* So many neighbouring weights share a scale and an offset: a group, or half of one. */
+    int centre;    /* A product subtracts this from each code, to keep the sums of wide codes small. */
+    int symmetric; /* If set, the code `centre` always stands for zero, so that a product needs no offset. */
 } FormatTraits;
 
 /* Each use of this table defines ROW, and so gets a piece of code for every format. */
