@@ -213,8 +213,8 @@ def test_the_hubs_options(online, home):
     assert (online["subfolder"], online["subfolder's text"]) == (6, "<|im_end|>")
     assert online["borrowed"] == "second"
     assert online["private"] == ["private"] * 2
-    # With peft installed, the Auto classes look for a LoRA without `cache_dir`, which leaves an empty folder.
-    assert not list(home.glob("hub/models--private--name/*"))
+    # With peft installed, the Auto classes look for a LoRA without `cache_dir`, and note that there is none.
+    assert {path.name for path in home.glob("hub/models--private--name/*")} <= {".no_exist"}
     assert online["forced"] == "parts"
 
 
