@@ -14,7 +14,7 @@ from diffusion_lfm.engine.hub.recognition import is_repository
 from helpers import PROMPT, ROOT, load, new_tokens, python, run, save_backbone, tiny_backbone, tiny_tokenizer
 from mock_hub import TOKEN, MockHub
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 from vision_models import save_with_processor
 
 peft = pytest.importorskip("peft")
@@ -141,11 +141,16 @@ def test_a_vision_model(tmp_path):
     lora = save_lora(plain, tmp_path / "lora")  # This leaves `plain` with the LoRA in it.
     model = load(ROOT, base_model=lora)
     torch.testing.assert_close(model(TEXT).logits, plain(TEXT).logits, atol=1e-4, rtol=1e-4)
-    assert model.default_processor().image_processor and run(model).stats["path"] == "compiled"
+    assert run(model).stats["path"] == "compiled"
     quantized = load(ROOT, base_model=lora, quantize="int8")
     assert torch.equal(quantized(TEXT).logits, model.quantize("int8")(TEXT).logits)
     with pytest.raises(ValueError, match=THE_WAY):
         quantized.backbone.load_adapter(lora)
+    try:
+        stock = AutoProcessor.from_pretrained(tmp_path / "base")
+    except ValueError:
+        pytest.skip("this version of transformers needs torchvision to load a processor")
+    assert model.default_processor().image_processor.to_dict() == stock.image_processor.to_dict()
 
 
 def test_its_own_tokenizer_and_generation_config_count(repository, lora, tmp_path):

@@ -214,7 +214,8 @@ def test_the_hubs_options(online, home):
     assert online["borrowed"] == "second"
     assert online["private"] == ["private"] * 2
     # With peft installed, the Auto classes look for a LoRA without `cache_dir`, and note that there is none.
-    assert {path.name for path in home.glob("hub/models--private--name/*")} <= {".no_exist"}
+    assert (home / "own-cache/models--private--name/snapshots").exists()
+    assert not (home / "hub/models--private--name/snapshots").exists()
     assert online["forced"] == "parts"
 
 
