@@ -25,6 +25,7 @@ from .engine.decode.sequence import Sequence
 from .engine.model.batch import upload
 from .engine.model.vision import IMAGE_INPUTS, Vision
 from .engine.runtime import Runtime
+from .engine.spelling import argument
 from .engine.structure.base import Guide
 from .engine.structure.guides import SchemaGuide, make_guide
 from .engine.structure.scaffold import Slot
@@ -258,7 +259,7 @@ def _warn_if_steered(rows: list[Sequence]) -> None:
     if any(row.steered for row in rows):
         warnings.warn(
             "The token budget ended the structure before the model did, so its last values may be filler. "
-            "Raise max_new_tokens, or the slot's max_tokens.",
+            f"Raise {argument('max_new_tokens')}, or the slot's max_tokens.",
             stacklevel=3,
         )
 
@@ -267,7 +268,7 @@ def _warn_if_structure_is_unfinished(rows: list[Sequence]) -> None:
     if any(row.guide and row.finish != "stop" for row in rows):
         warnings.warn(
             "The structured result was cut short, or is invalid: return_dict_in_generate=True gives the "
-            "finish_reasons. For one that was cut, raise max_new_tokens or max_time.",
+            f"finish_reasons. For one that was cut, raise {argument('max_new_tokens')} or max_time.",
             stacklevel=3,
         )
 

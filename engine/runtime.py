@@ -25,8 +25,9 @@ from .hub.drafters.base import LoadedDrafter
 from .model.architecture import context_length, uniform_diffusion
 from .model.backbone import Backbone
 from .model.denoiser import Denoiser
-from .model.vision import NO_VISION_ENCODER, Vision, is_vision_model
+from .model.vision import Vision, is_vision_model, no_vision_encoder
 from .model.watch import WeightWatch
+from .spelling import keyword
 
 logger = logging.getLogger("diffusion_lfm")
 
@@ -129,7 +130,7 @@ class Runtime:
     def vision(self, model: Any) -> Vision:
         causal_model = model.parts().causal_model
         if not is_vision_model(causal_model.config):
-            raise ValueError(NO_VISION_ENCODER)
+            raise no_vision_encoder()
         with self._lock:
             self._reset_if_changed(model)
             self._vision = self._vision or Vision(causal_model)
@@ -189,7 +190,9 @@ class Runtime:
         """Say why the compiled backend is not used. If it ran and failed, the self-test has said so already."""
         reason = check.reason
         if asked:
-            logger.warning("compile=True has no effect, because the compiled path can't be used: %s.", reason)
+            logger.warning(
+                "%s has no effect, because the compiled path can't be used: %s.", keyword("compile", True), reason
+            )
         elif reason == NO_COMPILER:
             _miss_compiler()
         elif check.error is None and reason not in self._reported_obstacles:

@@ -14,6 +14,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from ..engine.spelling import using_flags
 from .cells import Cell, Header, Row, RowSplitter
 from .chunks import consecutive, read_chunks, write_chunk
 from .console import processes, warn
@@ -21,7 +22,7 @@ from .records import Record
 from .text import MAX_FILE_BYTES
 from .workspace import MARKER, RUN_VERSION, WEIGHTS, Run
 
-_MODEL_NAMES = ("model", "base_model", "base_revision")
+_MODEL_FLAGS = {"model": "--model", "base_model": "--base-model", "base_revision": "--base-revision"}
 _NOT_OPTIONS = ("dtype", "no_think", "prompts", "tokenised prompts", "generation_config", "adapter's weights", WEIGHTS)
 _RENUMBERED = "renumbered"
 
@@ -43,11 +44,12 @@ def open_batch_run(marker: dict[str, Any], folder: Path, files: PromptFiles, mod
     stored = marker["settings"]
     settings = {name: stored[name] for name in _NOT_OPTIONS if name in stored}
     # Every option was recorded beside the other settings, as null if it was not given.
-    ignored = {*_NOT_OPTIONS, *_MODEL_NAMES, "batch_size", "compile", "schema"}
+    ignored = {*_NOT_OPTIONS, *_MODEL_FLAGS, "batch_size", "compile", "schema"}
     options = {name: stored[name] for name in stored.keys() - ignored} | {"json_schema": stored.get("schema")}
     settings["options"] = options
     if WEIGHTS not in stored:
-        Run(_started(folder), stored).check_same(model_names, folder)
+        with using_flags(_MODEL_FLAGS):
+            Run(_started(folder), stored).check_same(model_names, folder)
         warn(f"{folder} does not record the backbone's weights. If they have changed since, delete it.")
 
     inherited = {}

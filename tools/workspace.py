@@ -16,6 +16,7 @@ from accelerate.utils import broadcast_object_list
 
 from ..engine.files import PARTIAL, write_json
 from ..engine.hub.formats import check_format
+from ..engine.spelling import argument, keyword
 from .console import processes, warn
 from .private import make_private_folder
 
@@ -25,6 +26,13 @@ RUN_VERSION = 2
 WEIGHTS = "backbone's weights"
 """The name of the setting that holds the backbone's fingerprint."""
 RESTORE = "Restore it, or choose another --output."
+_FILE_SETTINGS = {
+    "prompts": "other prompts",
+    "json_schema": "another --json-schema",
+    "init_from": "another --init-from",
+    "transfer_from": "another --transfer-from",
+}
+"""What to call a difference in these. They hold a file's content or its digest, and not what was typed after a flag."""
 _DATE_CALL = re.compile(r"""strftime_now\(\s*["'](?P<format>[^"']*)["']\s*\)""")
 
 
@@ -76,10 +84,20 @@ class Run:
 def _check_setting(name: str, recorded: Any, value: Any, output: Path) -> None:
     if recorded == value:
         return
-    difference = f"without {name}" if recorded is None else f"with {name}={recorded!r}, not {value!r}"
     raise ValueError(
-        f"{output} holds a run {difference}. Resume it with the same command and files, or choose another --output."
+        f"{output} holds a run {_difference(name, recorded, value)}. "
+        "Resume it with the same command and files, or choose another --output."
     )
+
+
+def _difference(name: str, recorded: Any, value: Any) -> str:
+    if recorded is None or recorded is False:
+        return f"without {argument(name)}"
+    if name in _FILE_SETTINGS:
+        return f"with {_FILE_SETTINGS[name]}"
+    if value is None or value is False:
+        return f"with {keyword(name, recorded)}"
+    return f"with {keyword(name, recorded)}, not {value!r}"
 
 
 def _as_stored(settings: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from ..checks import choice, having, integer, list_of, number, plain, several, token_ids
+from ..spelling import argument, keyword, using_flags
 from ..structure.scaffold import parse_scaffold
 from .params import SAMPLING_OPTIONS, SamplingParams
 from .standard import APPLIED_BY_TRANSFORMERS, IGNORED, REFUSED, is_neutral
@@ -197,7 +198,8 @@ def resolve(
 
 def check_settings(settings: Mapping[str, Any]) -> None:
     """Check the values of a stored generation config, as far as that can be done without the model or a prompt."""
-    _merge([{name: value for name, value in settings.items() if name in KEYWORDS}], sys.maxsize)
+    with using_flags({}):  # A stored setting keeps its name in an error, even if a flag has the same meaning.
+        _merge([{name: value for name, value in settings.items() if name in KEYWORDS}], sys.maxsize)
 
 
 def _take(settings: Settings, names: Iterable[str]) -> Settings:
@@ -229,8 +231,8 @@ def _merge_for_own_sampler(sources: list[Mapping[str, Any]], limits: ModelLimits
 def _check_source(source: Mapping[str, Any], vocab_size: int) -> Settings:
     """None means that an option is not given, except for prefix_window, where it means to keep everything."""
     settings: Settings = {}
-    for keyword, value in source.items():
-        name = "past_key_values" if keyword == "cache" else keyword  # transformers has both names
+    for key, value in source.items():
+        name = "past_key_values" if key == "cache" else key  # transformers has both names
         if name not in KEYWORDS:
             _check_foreign(name, value)
         elif value is not None:
@@ -253,54 +255,55 @@ def _check_foreign(name: str, value: Any) -> None:
 
 def _check(name: str, value: Any, vocab_size: int) -> Any:
     """One option's value in its plain form. A bad value raises an error that names the option."""
+    label = argument(name)
     if name in SAMPLING_OPTIONS:
-        return SAMPLING_OPTIONS[name].check(name, value, vocab_size)
+        return SAMPLING_OPTIONS[name].check(label, value, vocab_size)
     match name:
         case "method":
-            return choice(name, value, METHODS)
+            return choice(label, value, METHODS)
         case "confidence":
-            return choice(name, value, CONFIDENCES)
+            return choice(label, value, CONFIDENCES)
         case "do_sample" | "use_cache" | "compile" | "pacing" | "return_dict_in_generate":
-            return bool(choice(name, value, (True, False)))
+            return bool(choice(label, value, (True, False)))
         case "output_logits" | "output_scores" | "renormalize_logits":
-            return bool(choice(name, value, (True, False)))
+            return bool(choice(label, value, (True, False)))
         case "block_size" | "steps" | "max_new_tokens" | "max_length":
-            return integer(name, value, 1)
+            return integer(label, value, 1)
         case "min_new_tokens" | "min_length" | "prefix_window":
-            return integer(name, value, 0)
+            return integer(label, value, 0)
         case "best_of" | "num_return_sequences":
-            return integer(name, value, 1, MAX_CANDIDATES)
+            return integer(label, value, 1, MAX_CANDIDATES)
         case "max_time":
-            return number(name, value, 0, above=True)
+            return number(label, value, 0, above=True)
         case "remask_low_conf":
-            return number(name, value, 0, 1)
+            return number(label, value, 0, 1)
         case "threshold":
-            return number(name, value, -math.inf, 1)
+            return number(label, value, -math.inf, 1)
         case "temperature":
-            return _one_or_several(value, tuple(number(name, item, 0) for item in several(value)))
+            return _one_or_several(value, tuple(number(label, item, 0) for item in several(value)))
         case "seed":
-            return _one_or_several(value, tuple(integer(name, item, 0) for item in several(value)))
+            return _one_or_several(value, tuple(integer(label, item, 0) for item in several(value)))
         case "pad_token_id" | "forced_bos_token_id":
-            return integer(name, value, 0, vocab_size - 1)
+            return integer(label, value, 0, vocab_size - 1)
         case "eos_token_id" | "begin_suppress_tokens" | "forced_eos_token_id":
-            return token_ids(name, value, vocab_size)
+            return token_ids(label, value, vocab_size)
         case "bad_words_ids":
-            words = list_of(name, value, "non-empty lists of token ids", several)
-            return [list(token_ids(name, word, vocab_size)) for word in words]
+            words = list_of(label, value, "non-empty lists of token ids", several)
+            return [list(token_ids(label, word, vocab_size)) for word in words]
         case "sequence_bias":
             pairs = list(value.items()) if isinstance(value, Mapping) else value
-            pairs = list_of(name, pairs, "[token ids, bias]", _is_pair)
-            return {token_ids(name, ids, vocab_size): bias for ids, bias in pairs}
+            pairs = list_of(label, pairs, "[token ids, bias]", _is_pair)
+            return {token_ids(label, ids, vocab_size): bias for ids, bias in pairs}
         case "prefix_allowed_tokens_fn":
-            return having(name, value, "__call__")
+            return having(label, value, "__call__")
         case "stop_strings":
-            return list_of(name, value, "non-empty strings", lambda text: isinstance(text, str) and text)
+            return list_of(label, value, "non-empty strings", lambda text: isinstance(text, str) and text)
         case "stopping_criteria" | "logits_processor":
-            return list_of(name, value, "callables", callable)
+            return list_of(label, value, "callables", callable)
         case "streamer":
-            return having(name, value, "put", "end")
+            return having(label, value, "put", "end")
         case "tokenizer":
-            return having(name, value, "encode", "decode")
+            return having(label, value, "encode", "decode")
         case "scorer":
             return value if callable(value) else choice("scorer, if not a function,", value, ("python",))
     return value
@@ -321,11 +324,12 @@ def _choose_method(settings: Settings, limits: ModelLimits) -> str:
         does_nothing = value is None or (name == "remask_low_conf" and value == 0)
         if method not in methods and not does_nothing:
             raise ValueError(
-                f"{name} has no meaning under method={method!r}. Leave it out, or use method={methods[0]!r}."
+                f"{argument(name)} has no meaning under {keyword('method', method)}. "
+                f"Leave it out, or use {keyword('method', methods[0])}."
             )
     if limits.kind == "foreign" and method not in EXACT_METHODS:
         raise ValueError(
-            f"method={method!r} needs a denoiser, and this adapter was not trained for this backbone. "
+            f"{keyword('method', method)} needs a denoiser, and this adapter was not trained for this backbone. "
             "Train one: diffusion-lfm train --base-model ID --output DIR"
         )
     return method
@@ -373,7 +377,9 @@ def _max_new_tokens(settings: Settings, default: int, width: int, longest: int, 
     elif max_length is not None:
         count = max_length - width
         if count < 1:
-            raise ValueError(f"max_length={max_length} leaves no room after {width} prompt tokens. Use max_new_tokens.")
+            raise ValueError(
+                f"max_length={max_length} leaves no room after {width} prompt tokens. Use {argument('max_new_tokens')}."
+            )
     else:
         wanted = max(default, settings["min_new_tokens"])
         count = max(1, min(wanted, room))
@@ -381,8 +387,8 @@ def _max_new_tokens(settings: Settings, default: int, width: int, longest: int, 
     in_context = count if window is None else min(count, window + settings["block_size"])
     if context is not None and in_context > room:
         raise ValueError(
-            f"{longest} prompt tokens plus max_new_tokens={count} exceed the backbone's context of {context}. "
-            "Shorten the prompt or lower max_new_tokens."
+            f"{longest} prompt tokens plus {keyword('max_new_tokens', count)} exceed the backbone's context "
+            f"of {context}. Shorten the prompt or lower {argument('max_new_tokens')}."
         )
     return count
 
@@ -390,40 +396,44 @@ def _max_new_tokens(settings: Settings, default: int, width: int, longest: int, 
 def _conflicts(options: Options) -> Iterator[str]:
     """A message for each combination of options that can't work."""
     if options.threshold < 0 and options.confidence != "entropy":
-        yield "threshold must be from 0 to 1, unless confidence='entropy'."
+        yield f"{argument('threshold')} must be from 0 to 1, unless {keyword('confidence', 'entropy')}."
     if options.min_new_tokens > options.max_new_tokens:
-        yield f"min_new_tokens={options.min_new_tokens} is above max_new_tokens={options.max_new_tokens}. Lower it."
+        maximum = keyword("max_new_tokens", options.max_new_tokens)
+        yield f"min_new_tokens={options.min_new_tokens} is above {maximum}. Lower it."
     if options.json_schema is not None and options.scaffold is not None:
-        yield "Give json_schema or scaffold, not both."
+        yield f"Give {argument('json_schema')} or scaffold, not both."
     if options.structured and options.min_new_tokens:
-        yield "json_schema and scaffold decide where the text ends. Leave min_new_tokens out."
+        yield f"{argument('json_schema')} and scaffold decide where the text ends. Leave min_new_tokens out."
     if options.structured and options.remask_low_conf:
-        yield "json_schema and scaffold never reopen a position. Leave remask_low_conf out."
+        yield f"{argument('json_schema')} and scaffold never reopen a position. Leave remask_low_conf out."
     if options.structured and not options.eos_token_id:
-        yield "json_schema and scaffold end with an EOS. Give an eos_token_id."
+        yield f"{argument('json_schema')} and scaffold end with an EOS. Give an eos_token_id."
     if options.num_return_sequences > options.copies:
-        yield "num_return_sequences can't be above best_of. Raise best_of."
+        yield f"num_return_sequences can't be above {argument('best_of')}. Raise {argument('best_of')}."
     if options.copies > 1 and not any(options.temperature):
         name = "best_of" if options.best_of else "num_return_sequences"
-        yield f"{name} needs sampling, or the candidates are equal. Give a temperature above 0."
+        yield f"{argument(name)} needs sampling, or the candidates are equal. Give a {argument('temperature')} above 0."
     wants_records = options.output_scores or options.output_logits
     if wants_records and not options.exact:
-        yield "output_scores and output_logits are for the exact methods. Use method='speculative'."
+        yield f"output_scores and output_logits are for the exact methods. Use {keyword('method', 'speculative')}."
     if wants_records and options.best_of:
-        yield "best_of has `scores` of its own. With output_scores or output_logits, use num_return_sequences instead."
+        yield (
+            f"{argument('best_of')} has `scores` of its own. "
+            "With output_scores or output_logits, use num_return_sequences instead."
+        )
     if options.scorer is not None and options.best_of is None:
-        yield "scorer ranks candidates. Give best_of too."
+        yield f"scorer ranks candidates. Give {argument('best_of')} too."
     if options.past_key_values is not None and not options.use_cache:
         yield "past_key_values needs prefix reuse. Leave use_cache=False out."
     if options.compile and not options.use_cache:
-        yield "compile=True needs prefix reuse. Leave use_cache=False out."
+        yield f"{keyword('compile', True)} needs prefix reuse. Leave use_cache=False out."
 
 
 def _warn_if_beyond_training(options: Options, limits: ModelLimits) -> None:
     uses_denoiser = not options.exact or (options.method == "speculative" and not limits.draft_length)
     if uses_denoiser and limits.trained_block_size and options.block_size > limits.trained_block_size:
         warnings.warn(
-            f"block_size={options.block_size} exceeds the {limits.trained_block_size} that this adapter was trained "
-            "for.",
+            f"{keyword('block_size', options.block_size)} exceeds the {limits.trained_block_size} that this adapter "
+            "was trained for.",
             stacklevel=5,
         )

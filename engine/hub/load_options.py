@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ..spelling import keyword
 from .lora import refuse_adapter
 
 SHARED_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
@@ -57,4 +58,4 @@ def refuse_unused(kwargs: dict[str, Any], way_of_loading: str) -> None:
     """Refuse options that this way of loading would otherwise ignore."""
     for name, value in kwargs.items():
         if name not in _HARMLESS_OPTIONS and value not in _HARMLESS_VALUES:
-            raise ValueError(f"{name}={value!r} has no meaning for {way_of_loading}. Leave it out.")
+            raise ValueError(f"{keyword(name, value)} has no meaning for {way_of_loading}. Leave it out.")

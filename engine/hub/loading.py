@@ -12,7 +12,8 @@ from ..architectures.registry import fix_config
 from ..disk_cache import digest, label_with
 from ..extras import require
 from ..model.architecture import check_attention
-from ..model.vision import NO_VISION_ENCODER, is_vision_model
+from ..model.vision import is_vision_model, no_vision_encoder
+from ..spelling import argument, keyword
 from .backbone_config import load_config, load_generation_config
 from .backbone_weights import StoredBackbone
 from .checkpoint import WEIGHTS_NAME
@@ -53,7 +54,7 @@ class Source:
         name = kwargs.pop("base_model", None)
         revision = kwargs.pop("base_revision", None)
         if name is None and not recorded:
-            raise OSError(f"{repository}'s config.json names no backbone. Give base_model=.")
+            raise OSError(f"{repository}'s config.json names no backbone. Give {keyword('base_model')}.")
         if name is None or str(name) == recorded:
             beside_config = Path(repository, hub.get("subfolder", ""), recorded)
             name = beside_config if Path(repository).is_dir() and beside_config.exists() else recorded
@@ -102,7 +103,8 @@ class Source:
         except (OSError, ValueError) as error:
             if "trust_remote_code" in str(error):
                 raise ValueError(
-                    f"The backbone {self.name} has code of its own. If you trust it, pass trust_base_code=True."
+                    f"The backbone {self.name} has code of its own. "
+                    f"If you trust it, pass {keyword('trust_base_code', True)}."
                 ) from error
             if type(error) is ValueError:
                 raise ValueError(f"The backbone {self.name} can't be used. {error}") from error
@@ -110,7 +112,8 @@ class Source:
                 raise OSError(f"The backbone {self.name} can't be used. {error}") from error
             raise OSError(
                 f"The backbone {self.name} can't be downloaded or read: {error}\n"
-                "Check its name, the network and your token, or give base_model= a folder that holds a copy."
+                "Check its name, the network and your token, "
+                f"or give {keyword('base_model')} a folder that holds a copy."
             ) from error
 
     def _check_location(self) -> None:
@@ -166,7 +169,7 @@ class Source:
 
     def processor(self, **kwargs: Any) -> Any:
         if not is_vision_model(self.whole_config()):
-            raise ValueError(NO_VISION_ENCODER)
+            raise no_vision_encoder()
         require("PIL", "vision")
         with self._explained():
             return load_processor(self.name, self.hub, self.trust_code, kwargs)
@@ -184,7 +187,7 @@ class Source:
         config = self._take_config(kwargs)
         if precision is not None:  # The stored values are what is rounded, so the dtype plays no part.
             check_quantizable(precision, config, allows_cpu_only(kwargs.pop("device_map", None)))
-            refuse_unused(kwargs, "quantize, which decides how the weights are held")
+            refuse_unused(kwargs, f"{argument('quantize')}, which decides how the weights are held")
         with self._explained():
             stored = StoredBackbone(self.name, self.hub, self.trust_code, config, lora)
             if precision is None:
@@ -259,8 +262,8 @@ class GGUFSource(Source):
         device_map = kwargs.pop("device_map", None)
         if not allows_cpu_only(device_map):
             raise ValueError(
-                f"A GGUF file runs on the CPU only, and device_map is {device_map!r}. "
-                "Pass device_map='cpu', or give base_model= the model's safetensors."
+                f"A GGUF file runs on the CPU only, and {argument('device_map')} is {device_map!r}. "
+                f"Pass {keyword('device_map', 'cpu')}, or give {keyword('base_model')} the model's safetensors."
             )
         refuse_unused(kwargs, "a GGUF file, which is used as it is")
         with self._reading() as header:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..extras import require
+from ..spelling import keyword
 from .repository_files import FETCH_AGAIN, UnusableFileError, find_file, open_tensors, read_json
 
 logger = logging.getLogger("diffusion_lfm")
@@ -105,7 +106,7 @@ def _check_settings(settings: dict[str, Any], file: Path) -> None:
         kind = f"a LoRA with {unmergeable[0]}" if unmergeable else f"of the peft_type {settings.get('peft_type')!r}"
         raise UnusableFileError(
             f"It is {kind}, and only plain LoRAs are merged. If peft can merge it, save the result of its "
-            "merge_and_unload(), and give base_model= that."
+            f"merge_and_unload(), and give {keyword('base_model')} that."
         )
     base_name = settings.get("base_model_name_or_path")
     if not (base_name and isinstance(base_name, str) and isinstance(settings.get("revision"), str | None)):

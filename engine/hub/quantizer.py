@@ -30,6 +30,7 @@ from ..model.memory import MappedFiles
 from ..model.quantized import Blocks
 from ..model.vision import is_vision_model, with_language
 from ..model.weight_formats import Q8_0, WeightFormat
+from ..spelling import argument, keyword
 from .assembly import install, skeleton
 from .calibration import mean_squares
 from .lora import refuse_adapter
@@ -53,18 +54,21 @@ def check_quantizable(precision: Any, config: Any, on_cpu: bool) -> None:
     choice("quantize", precision, PRECISIONS)
     if not on_cpu:
         raise ValueError(
-            "quantize is for the CPU's native engine. Pass device_map='cpu', or on a GPU use "
-            "transformers' quantization_config instead."
+            f"{argument('quantize')} is for the CPU's native engine. Pass {keyword('device_map', 'cpu')}, "
+            "or on a GPU use transformers' quantization_config instead."
         )
     if getattr(config, "quantization_config", None):
-        raise ValueError("The backbone is already quantised. Leave quantize out, or give base_model= the original.")
+        raise ValueError(
+            f"The backbone is already quantised. Leave {argument('quantize')} out, "
+            f"or give {keyword('base_model')} the original."
+        )
     if not is_supported(config.get_text_config()):
         raise ValueError(
-            f"quantize does not know the {config.model_type!r} architecture, or a setting in its config.json. "
-            "Leave it out."
+            f"{argument('quantize')} does not know the {config.model_type!r} architecture, "
+            "or a setting in its config.json. Leave it out."
         )
     if not compiler():
-        raise ValueError(f"quantize runs on the native engine: {NO_COMPILER}.")
+        raise ValueError(f"{argument('quantize')} runs on the native engine: {NO_COMPILER}.")
 
 
 def quantized_copy(model: Any, precision: str, label: str = "", identity: Any = None) -> Any:
@@ -184,7 +188,9 @@ class Quantizer:
             spellings.append(HEAD)
         tensor = next((self._tensors[spelling] for spelling in spellings if spelling in self._tensors), None)
         if tensor is None or tensor.shape != shape or not tensor.is_floating_point():
-            raise UnusableFileError(f"quantize finds no {name} of floats in the shape {list(shape)} in the backbone.")
+            raise UnusableFileError(
+                f"{argument('quantize')} finds no {name} of floats in the shape {list(shape)} in the backbone."
+            )
         return tensor.detach()
 
     def _find_matrices(self, name: str, shape: tuple[int, ...]) -> list[Tensor]:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..spelling import keyword
 from .checkpoint import WEIGHTS_NAME
 from .formats import check_format
 from .loading import Source
@@ -31,7 +32,6 @@ _SHAPE_SETTINGS = (
     "num_attention_heads",
     "num_key_value_heads",
 )
-_CURE = "Download the repository again, or pass drafter='context'."
 
 
 class ShippedAdapter(NamedTuple):
@@ -61,7 +61,7 @@ class ShippedAdapters:
                 raise ValueError("a folder's name is not plain")
             return cls(repository, hub, adapters, index["vocab_size"])
         except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise OSError(f"{file} is damaged ({error!r}). {_CURE}") from error
+            raise OSError(f"{file} is damaged ({error!r}). {_cure()}") from error
 
     def find(self, key: str, fits: Callable[[Any], bool]) -> ShippedAdapter | None:
         """Fetch the first adapter whose value for `key` fits."""
@@ -79,7 +79,9 @@ class ShippedAdapters:
             config = json.loads(config_file.read_bytes())
             settings = {key: config[key] for key in ADAPTER_SETTINGS}
         except (OSError, KeyError, TypeError, ValueError) as error:
-            raise OSError(f"{self.repository}'s adapters/{name} can't be fetched or read ({error}). {_CURE}") from error
+            raise OSError(
+                f"{self.repository}'s adapters/{name} can't be fetched or read ({error}). {_cure()}"
+            ) from error
         settings["base_profile"] = self.adapters[name].get("base_profile")
         return ShippedAdapter(settings, weights_file)
 
@@ -99,7 +101,7 @@ def fits_profile(backbone: Source, profile: Any) -> bool:
     if profile is None:
         return False
     if not isinstance(profile, dict) or type(profile.get("vocab_size")) is not int:
-        raise OSError(f"An adapter's base_profile is damaged: {profile!r}. {_CURE}")
+        raise OSError(f"An adapter's base_profile is damaged: {profile!r}. {_cure()}")
     config = backbone.config()
     vocab_size = profile["vocab_size"]
     if _shape_of(config) != profile.get("shape") or config.vocab_size < vocab_size:
@@ -121,3 +123,7 @@ def _vocabulary_digest(tokenizer: Any, vocab_size: int) -> str:
     margin = vocab_size // 10
     tokens = tokenizer.convert_ids_to_tokens(list(range(margin, vocab_size - margin)))
     return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()
+
+
+def _cure() -> str:
+    return f"Download the repository again, or pass {keyword('drafter', 'context')}."

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..architectures.plans import AttentionPlan, UniformDiffusionPlan
 from ..architectures.registry import find_architecture
+from ..spelling import keyword
 
 _LAYER_TYPES = {"full_attention", "sliding_attention", "conv"}
 _LOGIT_SCALINGS = ("final_logit_softcapping", "logits_scaling", "logit_scale")
@@ -109,7 +110,7 @@ def check_architecture(config: Any) -> None:
     if not getattr(config, "is_causal", True):
         raise ValueError(
             "The backbone's config says is_causal=False, so it is an encoder, whose tokens see later ones. "
-            "Give base_model= a causal language model."
+            f"Give {keyword('base_model')} a causal language model."
         )
 
 
@@ -123,6 +124,6 @@ def check_attention(implementation: str | None) -> None:
 def unsupported(config: Any) -> ValueError:
     return ValueError(
         f"The backbone's architecture {config.model_type!r} is not supported. "
-        "Give base_model= an lfm2, lfm2_moe, lfm2_diffusion, lfm3 or Llama-like model, "
+        f"Give {keyword('base_model')} an lfm2, lfm2_moe, lfm2_diffusion, lfm3 or Llama-like model, "
         "or for images lfm2_vl, lfm3_vl or SmolVLM."
     )

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..spelling import keyword
 from .architecture import AttentionShape, attention_layers
 from .backbone import Backbone
 from .batch import MASK
@@ -87,7 +88,7 @@ class Denoiser(nn.Module):
         base_hidden = base_config.hidden_size
         hidden = base_hidden if shape.hidden_size is None else shape.hidden_size
         if not 0 < hidden <= base_hidden:
-            raise ValueError(f"hidden_size={hidden} must be from 1 to the backbone's {base_hidden}")
+            raise ValueError(f"{keyword('hidden_size', hidden)} must be from 1 to the backbone's {base_hidden}")
         attentions = attention_layers(base_config)
         self.shape = shape
         self.shift = int(shape.shift_logits)

@@ -16,14 +16,17 @@ from torch import Tensor
 from ..architectures.base import Tile
 from ..architectures.registry import IMAGE_INPUTS as IMAGE_INPUTS
 from ..architectures.registry import find_vision_family, language_model
+from ..spelling import keyword
 from .batch import name_embeddings
 
 MEMO_BYTES = 256 << 20
 """The most bytes of embeddings that are kept for images that may come again, in all scopes together."""
 
-NO_VISION_ENCODER = (
-    "The backbone reads no images. Give base_model= (--base-model) an LFM2-VL, LFM3-VL or SmolVLM model."
-)
+
+def no_vision_encoder() -> ValueError:
+    return ValueError(
+        f"The backbone reads no images. Give {keyword('base_model')} an LFM2-VL, LFM3-VL or SmolVLM model."
+    )
 
 
 def is_vision_model(config: Any) -> bool:
@@ -93,7 +96,7 @@ class Vision:
         config = self.model.config
         family = find_vision_family(config)
         if family is None:
-            raise ValueError(NO_VISION_ENCODER)
+            raise no_vision_encoder()
         try:
             tensors = {name: torch.as_tensor(value) for name, value in inputs.items()}
             return list(family.tiles(config, **tensors)) if tensors else []
@@ -136,7 +139,9 @@ class Vision:
         inputs["pixel_values"] = inputs["pixel_values"].to(encoder.dtype)
         (embeddings,) = encoder.base_model.get_image_features(**inputs, return_dict=True).pooler_output
         if not embeddings.isfinite().all():
-            raise ValueError("An image's embeddings are not finite. Check pixel_values, or load with dtype='float32'.")
+            raise ValueError(
+                f"An image's embeddings are not finite. Check pixel_values, or load with {keyword('dtype', 'float32')}."
+            )
         names, _ = name_embeddings(embeddings)
         return _EncodedTile(names, embeddings)
 

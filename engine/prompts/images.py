@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..model.vision import IMAGE_INPUTS, NO_VISION_ENCODER
+from ..model.vision import IMAGE_INPUTS, no_vision_encoder
 from .conversation import prompt_ids
 from .turns import Turn, parts_of
 
@@ -15,7 +15,7 @@ from .turns import Turn, parts_of
 def check_sight(model: Any) -> None:
     """Refuse a model that can't be shown images in a conversation."""
     if not model.reads_images:
-        raise ValueError(NO_VISION_ENCODER)
+        raise no_vision_encoder()
     if not model.default_tokenizer().chat_template:
         raise ValueError("The backbone's tokenizer has no chat template to place images. Use its Instruct version.")
 

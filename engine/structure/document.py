@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from ..extras import require
+from ..spelling import argument
 from .matchers import brief
 from .scopes import cached_in_scope
 
@@ -83,7 +84,9 @@ class Document:
     def refusal(self, part: Part, keyword: str | None, reason: str, cure: str = "Remove or change it") -> ValueError:
         """Make the error for a part, or one keyword of it, that can't be enforced."""
         culprit = f"{keyword!r} at" if keyword else "the schema at"
-        return ValueError(f"json_schema can't be enforced, because of {culprit} {self.place(part)}: {reason}. {cure}.")
+        return ValueError(
+            f"{argument('json_schema')} can't be enforced, because of {culprit} {self.place(part)}: {reason}. {cure}."
+        )
 
     def too_many_parts(self) -> ValueError:
         return self.refusal(self.root, None, f"it has over {MAX_PARTS:,} parts", "Simplify it")
@@ -95,8 +98,8 @@ class Document:
             raise self.refusal(part, "$ref", "it is not a string")
         if not reference.startswith("#"):
             raise ValueError(
-                f"json_schema has the remote $ref {brief(reference)!r} at {self.place(part)}, which is never fetched. "
-                "Put its definition under $defs."
+                f"{argument('json_schema')} has the remote $ref {brief(reference)!r} at {self.place(part)}, "
+                "which is never fetched. Put its definition under $defs."
             )
         base = self._bases[id(part)]
         start, *steps = unquote(reference).split("/")
@@ -112,11 +115,15 @@ class Document:
     def _read_draft(self) -> Any:
         """Return jsonschema's validator class for the draft that the schema names, or else for the latest."""
         if not isinstance(self.root.get("$schema", ""), str):
-            raise ValueError("json_schema is invalid at #/$schema: it must be the address of a draft. Leave it out.")
+            raise ValueError(
+                f"{argument('json_schema')} is invalid at #/$schema: it must be the address of a draft. Leave it out."
+            )
         try:
             return self._jsonschema.validators.validator_for(self.root, default=self._jsonschema.Draft202012Validator)
         except ValueError as error:
-            raise ValueError(f"json_schema is invalid at #/$schema: {brief(str(error))}. Leave it out.") from error
+            raise ValueError(
+                f"{argument('json_schema')} is invalid at #/$schema: {brief(str(error))}. Leave it out."
+            ) from error
 
     def _index(self, container: Any, base: Part) -> None:
         """Record the parent, the base and the anchors of a dict or list, and of all inside it."""
@@ -169,7 +176,9 @@ class Document:
             self.draft.check_schema(shape, format_checker=None)
         except self._jsonschema.SchemaError as error:
             keys = [key for key in error.absolute_path if isinstance(key, str)]
-            raise ValueError(f"json_schema is invalid at {self.place(part, *keys)}: {_explain(error)}.") from error
+            raise ValueError(
+                f"{argument('json_schema')} is invalid at {self.place(part, *keys)}: {_explain(error)}."
+            ) from error
         self._valid_shapes.add(shape_text)
 
 

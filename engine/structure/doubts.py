@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from ..extras import require
+from ..spelling import argument
 from .document import TYPES, Document, Part, subschemas
 from .formats import FORMATS
 from .matchers import brief
@@ -53,7 +54,7 @@ def _all_doubts(document: Document) -> Iterator[str]:
             reason = _why_idle(part, keyword) if keyword in enforced else _why_unknown(keyword, enforced)
             if reason:
                 place = document.place(part)
-                yield f"json_schema has {brief(keyword)!r} at {place}, which constrains nothing. {reason}"
+                yield f"{argument('json_schema')} has {brief(keyword)!r} at {place}, which constrains nothing. {reason}"
 
 
 def _why_unknown(keyword: str, enforced: set[str]) -> str:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+from ..spelling import argument
 from .classes import class_schema
 from .compiler import compile_document
 from .document import Document
@@ -14,7 +15,6 @@ from .validation import Checker, deeper_than
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
-_TOO_BIG = f"json_schema is over the limit of {MAX_BYTES:,} bytes. Use a smaller one."
 
 
 class Schema(dict[str, Any]):
@@ -35,22 +35,30 @@ def read_schema(schema: Any) -> Schema:
     if schema is True:
         schema = {}
     if not isinstance(schema, Mapping):
-        raise TypeError(f"json_schema must be a dict, JSON text or a pydantic class, not {type(schema).__name__}.")
+        raise TypeError(
+            f"{argument('json_schema')} must be a dict, JSON text or a pydantic class, not {type(schema).__name__}."
+        )
     if deeper_than(schema, MAX_DEPTH):
-        raise ValueError(f"json_schema is nested more than {MAX_DEPTH} levels deep. Flatten it with $defs.")
+        raise ValueError(
+            f"{argument('json_schema')} is nested more than {MAX_DEPTH} levels deep. Flatten it with $defs."
+        )
     result = Schema(json.loads(_serialise(schema)))
     result.model = model
     result.scope = present_scope.get()
     return result
 
 
+def _too_big() -> ValueError:
+    return ValueError(f"{argument('json_schema')} is over the limit of {MAX_BYTES:,} bytes. Use a smaller one.")
+
+
 def _parse(text: str) -> Any:
     if len(text) > MAX_BYTES:
-        raise ValueError(_TOO_BIG)
+        raise _too_big()
     try:
         return json.loads(text.removeprefix("\ufeff"))
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"json_schema is not valid JSON, or is nested too deep: {error}.") from error
+        raise ValueError(f"{argument('json_schema')} is not valid JSON, or is nested too deep: {error}.") from error
 
 
 def _serialise(schema: Any) -> bytes:
@@ -62,9 +70,9 @@ def _serialise(schema: Any) -> bytes:
             if len(text) > MAX_BYTES:
                 break
     except (TypeError, ValueError) as error:
-        raise ValueError(f"json_schema holds something that JSON can't: {error}.") from error
+        raise ValueError(f"{argument('json_schema')} holds something that JSON can't: {error}.") from error
     if len(text) > MAX_BYTES:
-        raise ValueError(_TOO_BIG)
+        raise _too_big()
     return bytes(text)
 
 

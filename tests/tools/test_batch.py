@@ -170,6 +170,22 @@ def test_two_models_answers_are_never_mixed(stopped, options, change, setting):
     assert f"holds a run with {setting}=" in stopped(command, status=1) and not Path(name).exists()
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "difference"),
+    [
+        ("--seed 5", "--seed 6", "with --seed 5, not 6."),
+        ("--seed 0", "", "with --seed 0."),
+        ("--no-think", "", "with --no-think."),
+        ("", "--no-think", "without --no-think."),
+        ("--stop a --stop b", "", "with --stop a --stop b."),
+    ],
+)
+def test_a_mismatch_names_the_flag(stopped, first, second, difference):
+    command = f"{GENERATE} --max-new-tokens 1 --output new.jsonl"
+    stopped(f"{command} {first}")
+    assert f"new.jsonl holds a run {difference}" in stopped(f"{command} {second}", status=1)
+
+
 def test_an_option_that_a_run_did_not_record_is_refused(stopped):
     marker = Path("plain.jsonl.work/run.json")
     marker.write_text(marker.read_text().replace('"top_k": null,', ""))

@@ -5,17 +5,19 @@ import logging
 import os
 import re
 import select
+import shutil
 import subprocess
 import sys
 import time
 
 import pytest
 import torch
+from diffusion_lfm.engine.spelling import argument, keyword, using_flags
 from diffusion_lfm.tools.chat import user
-from diffusion_lfm.tools.cli import answering, chat, loading
+from diffusion_lfm.tools.cli import answering, chat, loading, serve
 from diffusion_lfm.tools.cli.arguments import build_parser, command_parser
 from diffusion_lfm.tools.cli.main import main
-from diffusion_lfm.tools.cli.messages import FlagNames
+from diffusion_lfm.tools.cli.messages import flags_by_argument
 from diffusion_lfm.tools.cli.threads import default_threads
 from helpers import CONFORMANCE, EOS, ROOT, save_backbone, tiny_backbone, tiny_tokenizer
 
@@ -95,21 +97,48 @@ def test_errors_give_flags(cli, flags, message):
 
 
 @pytest.mark.parametrize(
-    ("message", "rewritten"),
+    ("marked", "in_python", "as_flag"),
     [
-        ("Give base_model= the original.", "Give --model the original."),
-        ("If you trust it, pass trust_base_code=True.", "If you trust it, pass --trust-base-code."),
-        ("Pass device_map='cpu' (--device-map cpu), or", "Pass --device-map cpu, or"),
-        ("try dtype=torch.bfloat16.", "try --dtype bfloat16."),
-        ("compile=False is slow. Leave quantize out.", "--no-compile is slow. Leave --quantize out."),
-        ("The drafter x has block_size=1, and the model takes steps.", None),
-        ("In config.json, block_size must be at least 1.", None),
-        ("top_p.txt, a/top_p and 'top_p=3' can't be read, so use --top-p.", None),
+        (["base_model"], "base_model=", "--model"),
+        (["trust_base_code", True], "trust_base_code=True", "--trust-base-code"),
+        (["device_map", "cpu"], "device_map='cpu'", "--device-map cpu"),
+        (["dtype", torch.bfloat16], "dtype=torch.bfloat16", "--dtype bfloat16"),
+        (["compile", False], "compile=False", "--no-compile"),
+        (["seed", 0], "seed=0", "--seed 0"),
+        (["seed", 1], "seed=1", "--seed 1"),
+        (["drafter", "my models/torch.1"], "drafter='my models/torch.1'", "--drafter 'my models/torch.1'"),
+        (["stop_strings", ["a", "b"]], "stop_strings=['a', 'b']", "--stop a --stop b"),
+        (["use_cache", False], "use_cache=False", "use_cache=False"),
     ],
 )
-def test_only_arguments_become_flags(message, rewritten):
-    args = build_parser().parse_args(["generate", "--top-p", "0.5"])
-    assert FlagNames(command_parser("generate"), args).rewrite(message) == (rewritten or message)
+def test_an_argument_is_spelt_for_its_reader(marked, in_python, as_flag):
+    args = build_parser().parse_args(["generate"])
+    with using_flags(flags_by_argument(command_parser("generate"), args)):
+        assert keyword(*marked) == as_flag
+    assert keyword(*marked) == in_python
+
+
+@pytest.mark.parametrize("name", ["steps are here.txt", "my top_p=3", "use top_p now", "Leave quantize out"])
+def test_a_users_text_never_becomes_a_flag(cli, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).write_text("{")
+    err = cli("generate", "Hi", "--top-p", 0.5, "--json-schema", name, status=1).err
+    assert f"error: {name}: --json-schema is not valid JSON" in err
+
+
+@pytest.mark.parametrize(("file", "setting"), [("config.json", "block_size"), ("generation_config.json", "top_p")])
+def test_a_stored_setting_never_becomes_a_flag(cli, adapter_folder, tmp_path, file, setting):
+    repository = shutil.copytree(adapter_folder("lfm2"), tmp_path / "repository")
+    (repository / file).write_text(json.dumps(json.loads((repository / file).read_text()) | {setting: -1}))
+    assert f" {setting} must be" in cli("generate", "Hi", "-m", repository, status=1).err
+
+
+def test_the_server_names_flags_only_while_it_loads(cli, monkeypatch):
+    names = []
+    monkeypatch.setattr(serve, "load_model", lambda args: argument("max_new_tokens"))
+    monkeypatch.setattr(serve.command, "run", lambda args, load: names.extend([load(), argument("max_new_tokens")]))
+    cli("serve")
+    assert names == ["--max-new-tokens", "max_new_tokens"]
 
 
 def test_an_idle_schema_warns_once(cli, tmp_path):

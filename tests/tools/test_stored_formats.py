@@ -102,7 +102,7 @@ def test_other_options_or_prompts_are_still_refused_and_change_nothing(resume, n
     assert "max_new_tokens=8, not 9" in resume(name, "--max-new-tokens", "9", status=1)
     for file in (Path("prompts.csv"), Path("prompts.tsv")):
         file.write_bytes(file.read_bytes().replace(b"seven", b"eleven"))
-    assert "holds a run with prompts=" in resume(name, status=1)
+    assert "holds a run with other prompts." in resume(name, status=1)
     assert contents() == before
 
 

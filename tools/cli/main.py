@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from . import cache
 from .arguments import build_parser, command_parser
-from .messages import FlagNames, showing_messages
+from .messages import flags_by_argument, showing_messages
 from .streams import write_utf8
 
 # A shell reports 128 plus the number of the signal that ended a program.
@@ -20,9 +20,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A mistake gets one line on stderr."""
     write_utf8()
     args = build_parser().parse_args(argv)
-    flag_names = FlagNames(command_parser(args.command), args)
+    flags = flags_by_argument(command_parser(args.command), args)
     try:
-        with showing_messages(flag_names):
+        with showing_messages(flags):
             return _run(args)
     except KeyboardInterrupt:
         print("\nInterrupted. Work with an --output resumes when you repeat the command.", file=sys.stderr)
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, TypeError, OSError, ImportError, RuntimeError) as error:
         if os.environ.get("DIFFUSION_LFM_TRACEBACK"):
             raise
-        print(f"diffusion-lfm: error: {flag_names.rewrite(str(error))}", file=sys.stderr)
+        print(f"diffusion-lfm: error: {error}", file=sys.stderr)
         return 1
 
 
