@@ -1,34 +1,30 @@
 """generate() and rollouts(): transformers' conventions in, checked options to the engine, and tensors out."""
 
-import json
-import math
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
 
 from .engine.backends.selftest import SelfTestReport
-from .engine.checks import integer, number, plain
+from .engine.checks import integer, plain
 from .engine.conventions import check_ids, embedded_prompts, id_prompts, with_processors
 from .engine.decode.best_of import score
 from .engine.decode.calls import Call, KeptPrefixes, Prompts
+from .engine.decode.forks import Rollouts, check_weights, merge_rollouts, pause_at, resume_after_fork
 from .engine.decode.method import Engine
-from .engine.decode.monitor import answers
-from .engine.decode.options import MAX_CANDIDATES, ModelLimits, Options, resolve
-from .engine.decode.rollouts import merge_slots, merge_under_schema, parse_slot
+from .engine.decode.options import MAX_CANDIDATES, ModelLimits, Options
+from .engine.decode.resolution import resolve
+from .engine.decode.results import answer_text, best_rows, recorded_steps, slot_texts, with_prompts
 from .engine.decode.sequence import Sequence
-from .engine.model.batch import upload
 from .engine.model.vision import IMAGE_INPUTS, Vision
 from .engine.runtime import Runtime
 from .engine.spelling import argument
 from .engine.structure.base import Guide
-from .engine.structure.guides import SchemaGuide, make_guide
-from .engine.structure.scaffold import Slot
+from .engine.structure.guides import make_guide
 from .engine.structure.scaffold_guide import ScaffoldGuide
 
 ROLLOUT_TEMPERATURE = 0.5
@@ -55,17 +51,6 @@ class DiffusionOutput(ModelOutput):
     def cache(self) -> KeptPrefixes | None:
         """`past_key_values`, under the name that newer transformers give it."""
         return self.past_key_values
-
-
-@dataclass(frozen=True)
-class Rollouts:
-    """What rollouts() gives for one prompt. A candidate that was cut short is None, and has no part in `merged`."""
-
-    candidates: list[Any]
-    merged: Any
-    stats: dict[str, Any]
-    finish_reasons: list[str]
-    sequences: Tensor
 
 
 class _PreparedCall(NamedTuple):
@@ -120,19 +105,19 @@ class DiffusionGenerationMixin:
             rows = candidates
             extras: dict[str, Any] = {}
             if options.best_of:
-                extras["candidates"] = [_text(candidate) for candidate in candidates]
+                extras["candidates"] = [answer_text(candidate) for candidate in candidates]
                 extras["scores"] = list(map(score, candidates, extras["candidates"]))
-                rows = _best_rows(candidates, extras["scores"], options)
+                rows = best_rows(candidates, extras["scores"], options)
             if options.streamer is not None and (options.best_of or options.copies > 1):
                 call.monitor(rows, streams=True).stream()  # only now is it known what is returned
         _warn_if_steered(rows)
-        sequences = _with_prompts(rows, prompts.device)
+        sequences = with_prompts(rows, prompts.device)
         if not options.return_dict_in_generate:
             _warn_if_structure_is_unfinished(rows)
             return sequences
         if isinstance(guide, ScaffoldGuide):
-            extras["slots"] = [_slot_texts(row) for row in rows]
-        extras |= _recorded_steps(rows, options, self.limits.vocab_size, prompts.device)
+            extras["slots"] = [slot_texts(row) for row in rows]
+        extras |= recorded_steps(rows, options, self.limits.vocab_size, prompts.device)
         stats = call.stats(sum(len(candidate.tokens) for candidate in candidates), candidates) | image_stats
         stats["lengths"] = [len(row.tokens) for row in rows]
         stats["steered_rows"] = [row.steered for row in rows]
@@ -147,14 +132,14 @@ class DiffusionGenerationMixin:
 
     def rollouts(
         self, inputs: Any = None, *, fork_at: str, n: int = 4, weights: Iterable[float] | None = None, **kwargs: Any
-    ) -> Any:
+    ) -> Rollouts | list[Rollouts]:
         """Decode greedily up to the key or scaffold slot `fork_at`, sample `n` endings as one batch, and merge them.
 
         Returns `Rollouts`, or for a batch of several prompts a list of them.
         """
         with _ending_stream(kwargs.get("streamer")):
             n = integer("n", n, 1, MAX_CANDIDATES)
-            checked_weights = _check_weights(weights, n)
+            checked_weights = check_weights(weights, n)
             for name in ("best_of", "num_return_sequences", "scorer"):
                 if name in kwargs:
                     raise ValueError(f"rollouts() takes n, not {name}.")
@@ -162,11 +147,11 @@ class DiffusionGenerationMixin:
             prompts, options, guide, image_stats = self._prepare(inputs, kwargs.pop("generation_config", None), kwargs)
             if options.output_logits or options.output_scores:
                 raise ValueError("rollouts() has no output_scores or output_logits. Use generate() for those.")
-            _pause_at(guide, fork_at)
+            pause_at(guide, fork_at)
             call = Call(self.engine(options.use_cache, options.compile), options)
             trunks = call.open(prompts, guide, temperatures=(0.0,) * len(prompts.tokens))
             call.run(trunks, streams=len(trunks) == 1, keep_cache=True)
-            _resume_after_fork(trunks, fork_at)
+            resume_after_fork(trunks, fork_at)
             rows = call.branch(trunks, n)
         _warn_if_steered(rows)
         shared_tokens = sum(len(trunk.tokens) for trunk in trunks)
@@ -175,7 +160,7 @@ class DiffusionGenerationMixin:
         if any(row.finish != "stop" for row in rows):
             warnings.warn("Some rollouts were cut short, and are None. Raise max_new_tokens or max_time.", stacklevel=2)
         results = [
-            _merge_rollouts(rows[start : start + n], checked_weights, stats, prompts.device)
+            merge_rollouts(rows[start : start + n], checked_weights, stats, prompts.device)
             for start in range(0, len(rows), n)
         ]
         return results[0] if len(results) == 1 else results
@@ -271,112 +256,3 @@ def _warn_if_structure_is_unfinished(rows: list[Sequence]) -> None:
             f"finish_reasons. For one that was cut, raise {argument('max_new_tokens')} or max_time.",
             stacklevel=3,
         )
-
-
-def _with_prompts(rows: list[Sequence], device: torch.device) -> Tensor:
-    """The ids [rows, prompt + new] that a call returns."""
-    return torch.cat([upload([row.shown for row in rows], device), answers(rows, device)], dim=1)
-
-
-def _recorded_steps(
-    rows: list[Sequence], options: Options, vocab_size: int, device: torch.device
-) -> dict[str, tuple[Tensor, ...]]:
-    """The output's `logits` and `scores`, where they were asked for."""
-    steps = {}
-    if options.output_logits:
-        steps["logits"] = _stack_records(rows, "logits", vocab_size, device)
-    if options.output_scores:
-        steps["scores"] = _stack_records(rows, "scores", vocab_size, device)
-        if options.renormalize_logits:
-            steps["scores"] = tuple(step.log_softmax(dim=1) for step in steps["scores"])
-    return steps
-
-
-def _stack_records(rows: list[Sequence], field: str, vocab_size: int, device: torch.device) -> tuple[Tensor, ...]:
-    """One field of the records, as [rows, vocabulary] for each step. Without a record, the token there is certain."""
-    tokens = answers(rows, device).T  # [steps, rows]
-    table = torch.full((*tokens.shape, vocab_size), -math.inf, dtype=torch.float32, device=device)
-    table.scatter_(2, tokens[..., None], 0.0)
-    for index, row in enumerate(rows):
-        for step, record in enumerate(row.records):
-            values = getattr(record, field)
-            if values is not None:
-                table[step, index] = values
-    return table.unbind()
-
-
-def _text(row: Sequence) -> str:
-    """The answer, without its EOS."""
-    tokens = row.tokens[:-1] if row.tokens and row.tokens[-1] in row.options.eos_token_id else row.tokens
-    return row.options.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
-
-
-def _slot_texts(row: Sequence) -> dict[str, str]:
-    return row.guide.slots(len(row.tokens)) if isinstance(row.guide, ScaffoldGuide) else {}
-
-
-def _best_rows(candidates: list[Sequence], scores: list[float], options: Options) -> list[Sequence]:
-    """The `num_return_sequences` best of each prompt's candidates."""
-    rows = []
-    for start in range(0, len(candidates), options.copies):
-        best_first = sorted(range(start, start + options.copies), key=lambda index: -scores[index])
-        rows += [candidates[index] for index in best_first[: options.num_return_sequences]]
-    return rows
-
-
-def _check_weights(weights: Iterable[float] | None, count: int) -> list[float]:
-    if weights is None:
-        return [1.0] * count
-    weights = plain(weights)
-    if not isinstance(weights, list | tuple):
-        raise TypeError(f"weights must be a list of {count} numbers, not {weights!r}.")
-    checked = [number("weights", weight, 0) for weight in weights]
-    if len(checked) != count or not any(checked):
-        raise ValueError(
-            f"weights must have one number for each of the n={count} rollouts, not all 0. It is {checked}."
-        )
-    return checked
-
-
-def _pause_at(guide: Guide | None, fork_at: str) -> None:
-    if guide is None:
-        raise ValueError("rollouts() needs a json_schema or a scaffold, to know where fork_at is.")
-    if fork_at not in guide.names():
-        raise ValueError(f"fork_at={fork_at!r} is not a key or slot. Use one of {sorted(guide.names())}.")
-    guide.pause_at = fork_at
-
-
-def _resume_after_fork(trunks: list[Sequence], fork_at: str) -> None:
-    for trunk in trunks:
-        if trunk.finish == "stop":
-            warnings.warn(f"The text ended with no choice after {fork_at!r}, so all rollouts are equal.", stacklevel=3)
-        if trunk.guide:
-            trunk.guide.pause_at = None
-
-
-def _parse_rollout(row: Sequence) -> Any:
-    if row.finish != "stop":
-        return None
-    if isinstance(row.guide, SchemaGuide):
-        return json.loads(_text(row))
-    return {name: parse_slot(text) for name, text in _slot_texts(row).items()}
-
-
-def _merge_rollouts(
-    rows: list[Sequence], weights: list[float], stats: dict[str, Any], device: torch.device
-) -> Rollouts:
-    """One prompt's result. Only the finished rollouts with a weight above 0 have a vote."""
-    guide = rows[0].guide
-    values = [_parse_rollout(row) for row in rows]
-    votes = [
-        (value, weight)
-        for row, value, weight in zip(rows, values, weights, strict=True)
-        if weight and row.finish == "stop"
-    ]
-    if not votes:
-        merged = None
-    elif isinstance(guide, SchemaGuide):
-        merged = merge_under_schema(votes, guide.schema)
-    else:
-        merged = merge_slots(votes, [piece for piece in rows[0].options.scaffold if isinstance(piece, Slot)])
-    return Rollouts(values, merged, stats, [str(row.finish) for row in rows], _with_prompts(rows, device))

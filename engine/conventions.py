@@ -10,7 +10,8 @@ from torch import Tensor
 
 from .checks import plain
 from .decode.calls import Prompts
-from .decode.options import Options, resolve
+from .decode.options import Options
+from .decode.resolution import resolve
 from .model.batch import name_embeddings
 
 

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from ..engine.decode.options import check_settings
+from ..engine.decode.keywords import check_settings
 from ..engine.decode.params import SAMPLING_OPTIONS
 
 _CUTOFFS = [name for name, option in SAMPLING_OPTIONS.items() if option.is_cutoff]

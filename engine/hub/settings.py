@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from ..checks import choice, integer
-from ..decode.options import check_settings
+from ..decode.keywords import check_settings
 from .formats import check_format
 from .quantizer import PRECISIONS
 from .repository_files import find_file
