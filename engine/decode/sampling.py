@@ -17,6 +17,7 @@ from ..backends.base import Backend, RowSampler
 from ..backends.ops import argmax
 from ..model.batch import upload
 from ..model.noise import gumbel_rows, noise_key
+from ..spelling import keyword
 from .params import SamplingParams
 from .processors import apply_cutoffs
 
@@ -28,7 +29,7 @@ GREATEST_TEMPERATURE = 1e30
 def not_finite() -> RuntimeError:
     return RuntimeError(
         "The model gave non-finite logits (NaN or infinity). Its weights are damaged, or they overflow in "
-        "this dtype: try dtype=torch.bfloat16 or torch.float32."
+        f"this dtype: try {keyword('dtype', torch.bfloat16)} or torch.float32."
     )
 
 

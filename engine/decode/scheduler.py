@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ..model.cache import KVPool, SequenceCache
+from ..spelling import keyword
 from .budget import MemoryBudget
 from .diffusion import AdapterDiffusion, MergedDiffusion
 from .method import Counters, DecodingMethod, Engine, Plan, Preview
@@ -91,8 +92,9 @@ class Scheduler:
         as soon as its context is read.
         """
         if self.budget and sequence.longest_context > self.most_tokens(sequence):
+            new_tokens = keyword("max_new_tokens", sequence.options.max_new_tokens)
             raise ValueError(
-                f"{len(sequence.prompt)} prompt tokens plus max_new_tokens={sequence.options.max_new_tokens} exceed "
+                f"{len(sequence.prompt)} prompt tokens plus {new_tokens} exceed "
                 f"the {self.most_tokens(sequence)} tokens that fit the memory budget. Lower them, or raise the budget."
             )
         method: DecodingMethod[Any] = self._exact if sequence.options.exact else self._approximate

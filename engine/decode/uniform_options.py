@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ..spelling import argument, keyword
 from .params import SAMPLING_OPTIONS, Stage
 from .standard import APPLIED_BY_TRANSFORMERS, is_neutral
 
@@ -33,7 +34,7 @@ def refusals(settings: Mapping[str, Any], block_size: int) -> Iterator[str]:
     """A message for each of these checked settings that makes no sense for such a model."""
     for name, reason in _REASONS.items():
         if name in settings and _has_effect(name, settings[name]):
-            yield f"{name} can't be used with this block-diffusion checkpoint: {reason}. Leave it out."
+            yield f"{argument(name)} can't be used with this block-diffusion checkpoint: {reason}. Leave it out."
     if not settings.get("do_sample", True):
         yield (
             "do_sample=False can't be used with this block-diffusion checkpoint: it starts from random tokens, and "
@@ -41,13 +42,14 @@ def refusals(settings: Mapping[str, Any], block_size: int) -> Iterator[str]:
         )
     if settings.get("method", "steps") != "steps":
         yield (
-            f"method={settings['method']!r} can't be used with this block-diffusion checkpoint: it predicts no next "
-            "token, so it neither verifies drafts nor writes one token at a time. Leave it out, and choose steps."
+            f"{keyword('method', settings['method'])} can't be used with this block-diffusion checkpoint: it predicts "
+            "no next token, so it neither verifies drafts nor writes one token at a time. "
+            f"Leave it out, and choose {argument('steps')}."
         )
     if settings.get("block_size", block_size) != block_size:
         yield (
-            f"block_size={settings['block_size']} can't be used with this block-diffusion checkpoint: it was trained "
-            f"on blocks of {block_size}. Leave it out."
+            f"{keyword('block_size', settings['block_size'])} can't be used with this block-diffusion checkpoint: "
+            f"it was trained on blocks of {block_size}. Leave it out."
         )
 
 

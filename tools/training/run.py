@@ -80,7 +80,7 @@ def train(
     if uniform_diffusion(source.config()):
         raise ValueError(
             "The backbone denoises whole blocks with a sampler of its own, so an adapter could not draft for it. "
-            "Use it as it is, with base_model=."
+            "Use it as it is, with --model."
         )
     work = output / WORK
     marker = stored_run(output, work)

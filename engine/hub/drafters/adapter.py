@@ -11,6 +11,7 @@ from ...drafters.base import Drafter
 from ...drafters.context import ContextDrafter
 from ...drafters.native_adapter import NativeAdapterDrafter
 from ...model.denoiser import Denoiser
+from ...spelling import keyword
 from ..additions import Additions
 from ..checkpoint import WEIGHTS_NAME, read_weights
 from ..formats import FORMAT_VERSION, check_format
@@ -105,7 +106,7 @@ class BorrowedAdapter(LoadedDrafter):
             denoiser = weights.denoiser(config["denoiser"], base_config)
         except OSError as error:
             raise ValueError(
-                f"The drafter {name} does not fit this backbone's shape. Give base_model= "
+                f"The drafter {name} does not fit this backbone's shape. Give {keyword('base_model')} "
                 f"{config.get('base_model_name_or_path')}, or a fine-tune or a GGUF file of it."
             ) from error
         return cls(denoiser, length, at_home=backbone.has_fingerprint(weights.metadata.get("base_fingerprint", "")))

@@ -5,6 +5,7 @@ import warnings
 from ...decode.method import Engine
 from ...disk_cache import MIN_CACHED_PARAMETERS, Entry
 from ...drafters.context import DRAFT_LENGTH, ContextDrafter
+from ...spelling import keyword
 from ..additions import Additions
 from ..loading import Source
 from .base import LoadedDrafter
@@ -44,6 +45,6 @@ def _advice(additions: Additions, backbone_name: str) -> str:
     if config.denoiser and additions.base_profile is None:  # nothing tells which backbones this adapter would fit
         advice += (
             f" For a fine-tune or a GGUF file of {config.base_model_name_or_path}, "
-            f"pass drafter={additions.repository!r}."
+            f"pass {keyword('drafter', additions.repository)}."
         )
     return advice

@@ -6,6 +6,7 @@ from typing import Any
 from transformers import Qwen3Config
 
 from ...model.architecture import AttentionShape, attention_layers
+from ...spelling import keyword
 
 FIRST_POSITIONS = {"DFlashDraftModel": 1, "Qwen3DSparkModel": 0, "Lfm2DSparkDraftModel": 0}
 """For each architecture but the speculators library's, the canvas position that predicts the next token."""
@@ -149,7 +150,7 @@ def _check_backbone(name: str, settings: dict[str, Any], base_config: Any) -> No
         if settings[field] != value:
             raise ValueError(
                 f"The drafter {name} has {field}={settings[field]}, and this backbone needs {value}. "
-                "Give base_model= the backbone that it was trained for."
+                f"Give {keyword('base_model')} the backbone that it was trained for."
             )
 
 

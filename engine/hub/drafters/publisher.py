@@ -11,6 +11,7 @@ from pathlib import PurePath
 
 from huggingface_hub import is_offline_mode, try_to_load_from_cache
 
+from ...spelling import keyword
 from ..additions import Additions
 from ..loading import Source
 from ..repository_files import SHARD_INDEX, SINGLE_FILE
@@ -57,7 +58,8 @@ class PublishersDrafter(BlockWeights):
             return None
         repository = Source.at(name, None, additions.hub)
         if _will_download(repository):
-            logger.warning("Downloading %s, the publisher's drafter for this model. drafter='context' skips it.", name)
+            alternative = keyword("drafter", "context")
+            logger.warning("Downloading %s, the publisher's drafter for this model. %s skips it.", name, alternative)
         try:
             config = read_drafter_config(repository)
             if not cls.recognises(config):

@@ -4,6 +4,7 @@ from typing import Any
 
 from ...drafters.context import CONTEXT
 from ...model.architecture import uniform_diffusion
+from ...spelling import argument
 from ..additions import Additions
 from ..loading import Source
 from .adapter import BorrowedAdapter, TrainedAdapter
@@ -44,7 +45,7 @@ def named_drafter(name: str, hub: dict[str, Any], backbone: Source) -> tuple[Loa
     if uniform_diffusion(backbone.config()):
         raise ValueError(
             f"{backbone.name} denoises whole blocks with a sampler of its own, and can't verify drafts. "
-            "Leave drafter out."
+            f"Leave {argument('drafter')} out."
         )
     if name == CONTEXT:
         return Context(), name
