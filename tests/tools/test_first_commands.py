@@ -228,6 +228,8 @@ def test_chat_samples_as_the_backbone_recommends(cli, tmp_path):
         return cli(command, "-m", tmp_path, "--drafter", "context", "--seed", 1, *SHORT, *flags, stdin=b"Hi\n").out
 
     assert answer("chat") == answer("generate", "--temperature", 1.5) != answer("generate")
+    cutoff = ["--top-k", 50]
+    assert answer("chat", *cutoff) == answer("generate", "--temperature", 1.5, *cutoff) != answer("generate")
     assert answer("chat", "--temperature", 0) == answer("generate")
 
 

@@ -70,8 +70,8 @@ class _Conversation:
         self._args = args
         self._options = generate_options(args)
         self._model, self._tokenizer = load_model_and_tokenizer(args)
-        if not self._model.limits.has_own_sampler:
-            self._options = with_default_sampling(self._model, self._options)
+        if not self._model.limits.has_own_sampler and args.temperature is None:
+            self._options = with_default_sampling(self._model, {}) | self._options
         self.has_answered = False
         self.reset()
 
