@@ -25,7 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with showing_messages(flags):
             return _run(args)
     except KeyboardInterrupt:
-        print("\nInterrupted. Work with an --output resumes when you repeat the command.", file=sys.stderr)
+        is_resumable = args.command in ("generate", "train") and args.output
+        print("\nInterrupted. Repeat the command to resume." if is_resumable else "\nInterrupted.", file=sys.stderr)
         return EXIT_INTERRUPTED
     except BrokenPipeError:
         # The reader has what it wanted. Keep the interpreter's last flush from failing too.
