@@ -47,7 +47,7 @@ class ModelLimits:
 
 @dataclass(frozen=True)
 class Options:
-    """docs/generation.md explains the fields, which are generate()'s keywords but for the last three."""
+    """All fields but the last three are keywords of generate(), which docs/generation.md explains."""
 
     method: str
     block_size: int

@@ -20,10 +20,8 @@ from .loading import load_model
 from .reasoning import AnswerPrinter, opens_reasoning
 
 # Each of these flags is passed to generate() under its own name.
-_GENERATE_FLAGS = (
-    *("method", "max_new_tokens", "block_size", "steps", "threshold", "confidence"),
-    *("best_of", "stop_strings", "compile", "temperature", "seed", *SAMPLING_FLAGS),
-)
+_DECODING_FLAGS = ("method", "max_new_tokens", "block_size", "steps", "threshold", "confidence", "best_of")
+_GENERATE_FLAGS = (*_DECODING_FLAGS, "stop_strings", "compile", "temperature", "seed", *SAMPLING_FLAGS)
 
 
 class Reply(NamedTuple):

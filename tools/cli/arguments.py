@@ -142,7 +142,7 @@ def _decoding_flags(parser: ArgumentParser) -> None:
     add(
         "--threshold", type=float, metavar="P", help="the confidence that commits a token; selects the threshold method"
     )
-    add("--confidence", choices=CONFIDENCES, help="how steps and threshold measure it")
+    add("--confidence", choices=CONFIDENCES, help="how --steps and --threshold measure confidence")
     add("--best-of", type=positive, metavar="N", help="sample N answers and keep the best")
     add("--stop", action="append", dest="stop_strings", metavar="TEXT", help="stop after this text; may be repeated")
     add("--json-schema", type=Path, metavar="FILE", help="answer in JSON that satisfies this schema")

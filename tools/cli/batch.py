@@ -36,9 +36,9 @@ def answer_file(args: Namespace, options: dict[str, Any], load: Loader) -> None:
     """Answer the records of `args.prompts`, into `args.output` or onto stdout. The `options` go to generate()."""
     job = _Job(args, options)
     if args.output:
-        job.save(load, args.output)
+        job.save_answers(load, args.output)
     else:
-        job.print(load)
+        job.print_answers(load)
 
 
 class _Job:
@@ -52,7 +52,7 @@ class _Job:
         self.records = read_records(args.prompts, self.template)
         self.public = is_public(args.prompts)
 
-    def print(self, load: Loader) -> None:
+    def print_answers(self, load: Loader) -> None:
         answerer = self._answerer(load, Run.new())
         for line in self._lines(self._answers_in_waves(answerer)):
             if processes().is_main_process:
@@ -66,7 +66,7 @@ class _Job:
             number = wave + state.process_index
             yield from gather_object(answerer.answer(batches[number]) if number < len(batches) else [])
 
-    def save(self, load: Loader, output: Path) -> None:
+    def save_answers(self, load: Loader, output: Path) -> None:
         if output.is_dir():
             raise IsADirectoryError(f"--output {output} is a folder. Give a file's name, such as answers.jsonl.")
         folder = output.with_name(f"{output.name}.work")
