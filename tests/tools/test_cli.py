@@ -81,7 +81,7 @@ def test_a_file_resumes_without_losing_or_repeating_a_row(cli, prompts, tmp_path
 
     monkeypatch.setattr(batch, "answer_batch", interrupted)
     cli("generate", *args, "--output", output, status=130)
-    assert "seed=5, not 6" in cli("generate", *args, "--seed", 6, "--output", output, status=1).err
+    assert "--seed 5, not 6" in cli("generate", *args, "--seed", 6, "--output", output, status=1).err
     cli("generate", *args, "--output", output)
     assert output.read_text() == whole and answered == [2, 2, 2, 1]
 

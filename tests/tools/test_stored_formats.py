@@ -99,7 +99,7 @@ def test_other_options_or_prompts_are_still_refused_and_change_nothing(resume, n
         return {file: file.read_bytes() for file in Path().glob(f"{name}*/**/*.json") if "renumbered" not in file.parts}
 
     before = contents()
-    assert "max_new_tokens=8, not 9" in resume(name, "--max-new-tokens", "9", status=1)
+    assert "--max-new-tokens 8, not 9" in resume(name, "--max-new-tokens", "9", status=1)
     for file in (Path("prompts.csv"), Path("prompts.tsv")):
         file.write_bytes(file.read_bytes().replace(b"seven", b"eleven"))
     assert "holds a run with other prompts." in resume(name, status=1)

@@ -313,7 +313,7 @@ def test_other_folders_and_other_runs_are_left_alone(base, unbroken, tmp_path, c
     (tmp_path / "notes.txt").write_text("mine")
     assert main(command(base, tmp_path)) == 1 and "did not create it" in capsys.readouterr().err
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
-    assert main(command(base, unbroken, *SHORT, "--seed", 1)) == 1 and "seed=0, not 1" in capsys.readouterr().err
+    assert main(command(base, unbroken, *SHORT, "--seed", 1)) == 1 and "--seed 0, not 1" in capsys.readouterr().err
 
 
 def test_a_finished_run_keeps_the_users_edits(base, unbroken, tmp_path, capsys):
