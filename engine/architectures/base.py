@@ -48,6 +48,10 @@ class GGUFLayout:
     interleaves_rotary_pairs: bool = False
     scaled_frequencies: str = "inv_freq"  # the rotary module's buffer that the tensor rope_freqs divides
 
+    def interleaves(self, stored_name: str) -> bool:
+        """Whether a file's tensor of this name has its rows in that order."""
+        return self.interleaves_rotary_pairs and stored_name.split(".")[-2] in ("attn_q", "attn_k")
+
 
 class Architecture(ABC):
     """A causal language model that the fast backends can run."""

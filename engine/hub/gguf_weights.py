@@ -14,7 +14,7 @@ from .assembly import install, skeleton
 from .gguf_file import GGUFError, Header, damaged, unsupported
 from .gguf_tensors import MappedTensor, can_read, is_float, map_tensors
 
-_ROPE_FACTORS = "rope_freqs.weight"
+ROPE_FACTORS = "rope_freqs.weight"
 _STOPPING_FACTOR = 1e29
 """llama.cpp's converter stops a rotary pair by dividing its frequency by a factor above this."""
 _LAYER_TENSOR = re.compile(r"model\.layers\.(\d+)\.(.+)")
@@ -40,18 +40,17 @@ def read_model(header: Header, config: Any, **options: Any) -> Any:
     assert architecture is not None and architecture.gguf is not None
     layout = architecture.gguf
     model = skeleton(config, **options)
-    needed = {_stored_name(weight.name, architecture, layout): weight for weight in _weights(model)}
+    needed = {name_in_file(weight.name, architecture, layout): weight for weight in _weights(model)}
     _check_tensors(header, needed, config.head_dim)
 
     tensors = map_tensors(header)
     weights: dict[str, Tensor | Blocks] = {}
     for stored_name, weight in needed.items():
-        is_interleaved = layout.interleaves_rotary_pairs and stored_name.split(".")[-2] in ("attn_q", "attn_k")
-        order = _deinterleaving_order(weight.shape[0], config.head_dim) if is_interleaved else None
+        order = _deinterleaving_order(weight.shape[0], config.head_dim) if layout.interleaves(stored_name) else None
         weights[weight.name] = _value(stored_name, tensors[stored_name], weight, order)
-    if _ROPE_FACTORS in tensors:
+    if ROPE_FACTORS in tensors:
         rotary = getattr(model.base_model, architecture.rotary_name(model.base_model))
-        _scale_frequencies(rotary, layout.scaled_frequencies, tensors[_ROPE_FACTORS].data)
+        _scale_frequencies(rotary, layout.scaled_frequencies, tensors[ROPE_FACTORS].data)
     return install(model, weights)
 
 
@@ -71,7 +70,7 @@ def _weights(model: Any) -> Iterator[_Weight]:
             yield _Weight(name, tuple(tensor.shape), is_matrix)
 
 
-def _stored_name(name: str, architecture: Architecture, layout: GGUFLayout) -> str:
+def name_in_file(name: str, architecture: Architecture, layout: GGUFLayout) -> str:
     """The name that a file gives to one of the model's tensors."""
     in_layer = _LAYER_TENSOR.fullmatch(name)
     if in_layer is None:
@@ -90,8 +89,8 @@ def _stored_name(name: str, architecture: Architecture, layout: GGUFLayout) -> s
 
 def _check_tensors(header: Header, needed: dict[str, _Weight], head_dim: int) -> None:
     """The file must have the needed tensors, in their shapes and in types that we can read, and no others."""
-    if _ROPE_FACTORS in header.tensors:
-        needed = needed | {_ROPE_FACTORS: _Weight(_ROPE_FACTORS, (head_dim // 2,), is_matrix=False)}
+    if ROPE_FACTORS in header.tensors:
+        needed = needed | {ROPE_FACTORS: _Weight(ROPE_FACTORS, (head_dim // 2,), is_matrix=False)}
     unknown = header.tensors.keys() - needed.keys()
     if unknown:
         raise unsupported(f"the tensor {min(unknown)!r}")
@@ -118,8 +117,8 @@ def _value(stored_name: str, tensor: MappedTensor, weight: _Weight, order: Tenso
 
 def _scale_frequencies(rotary: Any, buffer_name: str, factors: Tensor) -> None:
     if not hasattr(rotary, buffer_name):
-        raise unsupported(f"{_ROPE_FACTORS} but no layer that it applies to")
-    frequencies = _finite_copy(_ROPE_FACTORS, getattr(rotary, buffer_name) / factors)
+        raise unsupported(f"{ROPE_FACTORS} but no layer that it applies to")
+    frequencies = _finite_copy(ROPE_FACTORS, getattr(rotary, buffer_name) / factors)
     # An exact zero keeps denormal numbers, which are slow, out of the rotation.
     setattr(rotary, buffer_name, frequencies.masked_fill(factors > _STOPPING_FACTOR, 0))
 

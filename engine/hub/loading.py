@@ -214,13 +214,13 @@ class GGUFSource(Source):
     @contextmanager
     def _reading(self) -> Iterator[Header]:
         try:
-            yield read_header(self._file)
+            yield read_header(self.file)
         except GGUFError as error:
             raise OSError(f"The backbone {self.name} can't be used. {error}") from error
 
     @cached_property
-    def _file(self) -> Path:
-        """The file is looked for only once, or `force_download` would fetch it for every question."""
+    def file(self) -> Path:
+        """The local path. It is looked for only once, or `force_download` would fetch it for every question."""
         if Path(self.name).is_file():
             return Path(self.name)
         with self._explained():
@@ -250,7 +250,7 @@ class GGUFSource(Source):
         return str(stamp).startswith(_GGUF_STAMP) and self.fingerprint() == stamp
 
     def commit(self) -> str | None:
-        return None if Path(self.name).is_file() else commit_of(self.name, self._file)
+        return None if Path(self.name).is_file() else commit_of(self.name, self.file)
 
     def tokenizer(self, **kwargs: Any) -> Any:
         with self._reading() as header:
