@@ -17,7 +17,7 @@ from diffusion_lfm.tools.benchmarks.llamacpp import Settings
 from diffusion_lfm.tools.benchmarks.models import stored_model
 from diffusion_lfm.tools.benchmarks.report import fidelity_table, tables
 from diffusion_lfm.tools.benchmarks.run import benchmark
-from diffusion_lfm.tools.benchmarks.suites import SUITES
+from diffusion_lfm.tools.benchmarks.suites import GGUF_SUITES, SUITES
 from diffusion_lfm.tools.benchmarks.workers import load_contender
 from helpers import CONFORMANCE, PROMPT, VOCABULARY, load, new_tokens, save_backbone, tiny_backbone
 from scipy.stats import entropy
@@ -74,6 +74,15 @@ def test_ratios_are_to_the_faster_of_llama_cpps_attentions():
     assert "| `autoregressive` | 100.0 (1.00x) | 10.0 (2.00x) |" in text
 
 
+def test_each_length_of_prompt_has_its_own_ratios():
+    entries = [entry("llama.cpp", 2, 4), entry("autoregressive", 1, 2)]
+    for contender, first_token in zip(entries, (8, 1), strict=True):
+        contender["runs"].append(entry("", first_token, first_token + 2)["runs"][0] | {"category": "long"})
+    short, long = tables({"contenders": entries, "prompt_lengths": [1, 2], **MACHINE}).split("long:")
+    assert "| `autoregressive` | 100.0 (2.00x) | 10.0 (2.00x) |" in short
+    assert "| `autoregressive` | 100.0 (8.00x) | 5.0 (1.00x) |" in long
+
+
 def test_one_token_has_no_decoding():
     text = tables({"contenders": [entry("autoregressive", 2, 2, 1, 1)], **MACHINE})
     assert "| `autoregressive` | 50.0 (1.00x) |\n" in text and "Decoding" not in text
@@ -90,9 +99,9 @@ def test_each_quantised_model_is_divided_by_its_own_rival():
 
 
 def test_every_suite_names_valid_contenders():
-    parsed = [parse(spec) for specs in SUITES.values() for spec in specs]
+    parsed = [parse(spec) for specs in (*SUITES.values(), *GGUF_SUITES.values()) for spec in specs]
     types = {Settings.of(options).type for name, options in parsed if name == "llama.cpp"}
-    assert types == {"F16", "BF16", "Q8_0", "Q4_K_M", "Q4_0"}
+    assert types == {None, "F16", "BF16", "Q8_0", "Q4_K_M", "Q4_0"}
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+from diffusion_lfm.engine.architectures.registry import fix_config
 from diffusion_lfm.engine.hub.drafters.dspark import BlockWeights
-from diffusion_lfm.tools.benchmarks.models import random_model
+from diffusion_lfm.tools.benchmarks.models import backbone_config, random_model
 from diffusion_lfm.tools.benchmarks.shapes import SHAPES, Shape
 from diffusion_lfm.tools.benchmarks.sizes import pass_bytes
 from diffusion_lfm.tools.benchmarks.suites import SUITES
 from diffusion_lfm.tools.cli.main import main
-from helpers import DEVICE
+from helpers import ARCHITECTURES, DEVICE, ROOT
 from transformers import AutoConfig, AutoModelForCausalLM
 
 REAL = ("lfm2.5-1.2b", "lfm2-24b-a2b")
@@ -32,6 +33,19 @@ def test_the_small_mixture_has_its_published_total_and_active_sizes():
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES["lfm2-8b-a1b"].backbone))
     assert model.num_parameters() == pytest.approx(8.3e9, rel=0.01)
     assert pass_bytes(model, 1) == pytest.approx(1.5e9, rel=0.05)
+
+
+@pytest.mark.skipif("lfm3" not in ARCHITECTURES, reason="this transformers has no lfm3")
+def test_lfm3_has_its_published_config():
+    config = backbone_config(SHAPES["lfm3-1.7b"])
+    with torch.device("meta"):
+        assert AutoModelForCausalLM.from_config(config).num_parameters() == pytest.approx(1.7e9, rel=0.03)
+    assert config.rope_parameters["full_attention"]["rope_type"] == "proportional"
+    file = ROOT.parent / "shared/data/published/LFM3-1.7B.config.json"
+    if file.exists():
+        published = fix_config(AutoConfig.for_model(**json.loads(file.read_text()))).to_dict()
+        differing = {name for name, value in config.to_dict().items() if published[name] != value}
+        assert differing <= {"architectures", "dtype", "bos_token_id", "eos_token_id", "pad_token_id"}
 
 
 @pytest.mark.cpu

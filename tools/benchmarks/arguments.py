@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .shapes import SHAPES
-from .suites import SUITES
+from .suites import QUANTISED_TYPES, SUITES
 
 
 def add_arguments(parser: ArgumentParser, positive: Callable[[str], int]) -> None:
@@ -32,7 +32,19 @@ def add_arguments(parser: ArgumentParser, positive: Callable[[str], int]) -> Non
     add("--sampled", nargs="+", default=[], metavar="CATEGORY", help="also time these at temperature 0.8, top_p 0.95")
     add("--every", type=positive, default=1, metavar="N", help="use every Nth prompt")
     add("--max-new-tokens", type=positive, metavar="N", help="default: 128, 256 with --schemas, or the shape's")
-    add("--prompt-tokens", type=positive, default=1024, metavar="N", help="of a random prompt (default: 1024)")
-    add("--repeats", type=positive, default=1, metavar="N", help="random prompts to time (default: 1)")
+    add(
+        "--prompt-tokens",
+        type=positive,
+        nargs="+",
+        default=[1024],
+        metavar="N",
+        help="of a random prompt; several lengths get a table each (default: 1024)",
+    )
+    add("--repeats", type=positive, default=1, metavar="N", help="random prompts of each length (default: 1)")
+    add(
+        "--write-gguf",
+        choices=QUANTISED_TYPES,
+        help="time nothing, and write each --shape as DIR/SHAPE-TYPE.gguf, to give to --model later",
+    )
     add("--batch-size", type=positive, default=1, metavar="N", help="default: 1")
     add("--output", type=Path, default=Path("bench-results"), metavar="DIR", help="gets SUITE.json, .md and .svg")

@@ -98,13 +98,18 @@ def _late_key(case: Case, model: Any) -> str | None:
     return None
 
 
-def random_cases(model: Any, count: int, length: int, batch_size: int, max_new_tokens: int) -> list[Case]:
+def random_cases(model: Any, count: int, lengths: list[int], batch_size: int, max_new_tokens: int) -> list[Case]:
+    """Return `count` cases of each length. If there are several lengths, each is a category."""
     context = model.limits.context
-    if length + max_new_tokens > (context or math.inf):
+    if max(lengths) + max_new_tokens > (context or math.inf):
         raise ValueError(
-            f"{length} prompt tokens and {max_new_tokens} new ones exceed the backbone's context of {context}. "
+            f"{max(lengths)} prompt tokens and {max_new_tokens} new ones exceed the backbone's context of {context}. "
             "Lower --prompt-tokens or --max-new-tokens."
         )
     generator = torch.Generator().manual_seed(0)
-    batches = torch.randint(1, model.limits.vocab_size, (count, batch_size, length), generator=generator)
-    return [Case("all", prompts, max_new_tokens) for prompts in batches.tolist()]
+    cases = []
+    for length in lengths:
+        category = f"{length} tokens" if len(lengths) > 1 else "all"
+        batches = torch.randint(1, model.limits.vocab_size, (count, batch_size, length), generator=generator)
+        cases += [Case(category, prompts, max_new_tokens) for prompts in batches.tolist()]
+    return cases

@@ -1,4 +1,7 @@
-"""How far quantised models stray from the fp32 backbone, when they read its own greedy answers."""
+"""How far contenders stray from the backbone in fp32 arithmetic, when they read its own greedy answers.
+
+A GGUF file's backbone is the file's stored weights. Its contenders are also compared with the first llama.cpp.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,22 +12,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...engine.model.quantized import PIECE, Blocks
 from ..chat import answer_batch
 from ..console import progress
 from .contenders import Case, parse
 from .judge import answer_logits
 from .llamacpp import LlamaCpp, Settings
-from .models import Loader
+from .models import Loader, source_file
 
 BATCH_SIZE = 16
 """How many of the reference's answers are written at once."""
 
+Logits = Callable[[list[int], list[int]], Tensor]
+"""A function from a prompt and its answer to the logits [len(answer), vocabulary] that predict the answer."""
+
 
 @dataclass(frozen=True)
 class Scorer:
-    """A contender as this suite sees it. `logits(prompt, answer)` has the shape [len(answer), vocabulary]."""
+    """A contender as this suite sees it."""
 
-    logits: Callable[[list[int], list[int]], Tensor]
+    logits: Logits
     weight_bytes: int
 
 
@@ -42,20 +49,20 @@ def compare(reference: Tensor, logits: Tensor) -> dict[str, Any]:
 def fidelity(
     model: Any, load: Loader, specs: list[str], cases: list[Case], folder: Path, threads: int
 ) -> list[dict[str, Any]]:
-    """Return the report's entry for each contender, with a run for each prompt. `model` is the unquantised one."""
-    is_native = model.device.type == "cpu" and model.engine().backend.name == "compiled"
-    if model.dtype != torch.float32 and not is_native:
-        raise ValueError(f"The fidelity suite needs a reference in fp32, not {model.dtype}. Pass --dtype float32.")
+    """Return the report's entry for each contender, with a run for each prompt. `model` is what `load(None)` gives."""
+    reference_logits = _reference(model, load)
 
     def load_scorer(spec: str) -> Scorer:
         name, options = parse(spec)
         if name == "llama.cpp":
-            rival = LlamaCpp.builder(model, Settings.of(options), cases, folder, threads)()
-            return Scorer(rival.logits, rival.weight_bytes)
-        quantised = load(options.get("quantize"))
-        return Scorer(partial(_forward, quantised), quantised.get_memory_footprint())
+            settings = Settings.of(options)
+            rival = LlamaCpp.builder(model, settings, cases, folder, threads)()
+            return Scorer(rival.decoded_logits if settings.token_by_token else rival.logits, rival.weight_bytes)
+        ours = load(options["quantize"]) if "quantize" in options else model
+        return Scorer(partial(answer_logits, ours), ours.get_memory_footprint())
 
     scorers = [load_scorer(spec) for spec in progress(specs, desc="Loading")]
+    rivals_on_same_file = [index for index, spec in enumerate(specs) if source_file(model) and _is_llama_cpp(spec)]
     prompts = [prompt for case in cases for prompt in case.prompts]
     answers = _greedy_answers(model, prompts, cases[0].max_new_tokens)
     entries: list[dict[str, Any]] = [
@@ -63,10 +70,38 @@ def fidelity(
         for spec, scorer in zip(specs, scorers, strict=True)
     ]
     for prompt, answer in zip(progress(prompts, desc="Scoring", unit="prompt"), answers, strict=True):
-        reference = answer_logits(model, prompt, answer)
-        for entry, scorer in zip(entries, scorers, strict=True):
-            entry["runs"].append(compare(reference, scorer.logits(prompt, answer)))
+        reference = reference_logits(prompt, answer)
+        all_logits = [scorer.logits(prompt, answer) for scorer in scorers]
+        for entry, logits in zip(entries, all_logits, strict=True):
+            run = compare(reference, logits)
+            if rivals_on_same_file:
+                run["kl_from_rival"] = compare(all_logits[rivals_on_same_file[0]], logits)["kl"]
+            entry["runs"].append(run)
     return entries
+
+
+def _is_llama_cpp(spec: str) -> bool:
+    return parse(spec)[0] == "llama.cpp"
+
+
+def _reference(model: Any, load: Loader) -> Logits:
+    if source_file(model):
+        backbone = load(None).backbone  # This copy is changed, and shares the mapped file with the others.
+        for module in backbone.modules():
+            if isinstance(module, Blocks):
+                module.forward = partial(_unrounded_product, module)  # type: ignore[method-assign]
+        return partial(_forward, backbone)
+    is_native = model.device.type == "cpu" and model.engine().backend.name == "compiled"
+    if model.dtype != torch.float32 and not is_native:
+        raise ValueError(f"The fidelity suite needs a reference in fp32, not {model.dtype}. Pass --dtype float32.")
+    return partial(answer_logits, model)
+
+
+def _unrounded_product(matrix: Blocks, x: Tensor, expert: int | None = None) -> Tensor:
+    """Multiply as `Blocks` does, but without rounding `x` to 8 bits first, as both we and llama.cpp do."""
+    step = max(PIECE // matrix.inputs, 1)
+    pieces = (matrix.dense(slice(first, first + step), expert) for first in range(0, matrix.shape[-2], step))
+    return torch.cat([x @ piece.mT for piece in pieces], dim=-1)
 
 
 def _greedy_answers(model: Any, prompts: list[list[int]], max_new_tokens: int) -> list[list[int]]:
@@ -79,6 +114,6 @@ def _greedy_answers(model: Any, prompts: list[list[int]], max_new_tokens: int) -
 
 
 @torch.no_grad()
-def _forward(model: Any, prompt: list[int], answer: list[int]) -> Tensor:
-    ids = torch.tensor([prompt + answer[:-1]], device=model.device)
-    return model(ids).logits[0, len(prompt) - 1 :]
+def _forward(backbone: Any, prompt: list[int], answer: list[int]) -> Tensor:
+    ids = torch.tensor([prompt + answer[:-1]])
+    return backbone(ids, use_cache=False, logits_to_keep=len(answer)).logits[0]

@@ -1,4 +1,4 @@
-"""llama.cpp as a contender: the backbone's weights as a GGUF file, run through its C interface."""
+"""llama.cpp as a contender: the backbone's GGUF file, or one written from it, run through its C interface."""
 
 import ctypes
 import os
@@ -19,8 +19,10 @@ from ...engine.files import replacing
 from ..chat import eos_ids
 from .contenders import Case, Result, longest_text
 from .gguf_writer import FLOATS, write_gguf
+from .models import source_file
+from .suites import QUANTISED_TYPES
 
-TYPES = (*FLOATS, "Q8_0", "Q4_K_M", "Q4_0")
+TYPES = (*FLOATS, *QUANTISED_TYPES)
 _GGML_LOG_LEVEL_ERROR = 4
 
 
@@ -62,16 +64,18 @@ def gguf_file(backbone: Any, kind: str, folder: Path) -> Path:
 class Settings:
     """What a contender's options may say. All else is llama.cpp's default."""
 
-    type: str = "F16"
+    type: str | None = None  # Without one, it runs the backbone's own GGUF file, or else an F16 one.
     flash_attention: bool = True
+    token_by_token: bool = False  # The fidelity suite gives it an answer as decoding does, and not in one batch.
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "Settings":
-        known = {"type": TYPES, "flash_attention": (True, False)}
+        known = {"type": TYPES, "flash_attention": (True, False), "token_by_token": (True, False)}
         for name, value in options.items():
             if value not in known.get(name, ()):
                 raise ValueError(
-                    f"llama.cpp takes type={'|'.join(TYPES)} and flash_attention=true|false, not {name}={value}."
+                    f"llama.cpp takes type={'|'.join(TYPES)}, and true or false for flash_attention and "
+                    f"token_by_token, not {name}={value}."
                 )
         return cls(**options)
 
@@ -83,8 +87,15 @@ class LlamaCpp:
     def builder(
         cls, model: Any, settings: Settings, cases: list[Case], folder: Path, threads: int
     ) -> Callable[[], "LlamaCpp"]:
-        """Write the file, and return what loads it. That does not hold `model`, and can go to another process."""
-        file = gguf_file(model.backbone, settings.type, folder)
+        """Return what loads the file, which is written here if need be. That can go to another process."""
+        file = source_file(model)
+        if file is None:
+            file = gguf_file(model.backbone, settings.type or "F16", folder)
+        elif settings.type:
+            raise ValueError(
+                f"llama.cpp runs {file.name} as it is, and not as type={settings.type}. "
+                "Use the suite speed, plain or fidelity, or --contender llama.cpp without a type."
+            )
         return partial(cls, file, eos_ids(model), longest_text(cases), threads, settings.flash_attention)
 
     def __init__(self, file: Path, eos: list[int], context_size: int, threads: int, flash_attention: bool) -> None:
@@ -92,6 +103,7 @@ class LlamaCpp:
         settings = api.llama_context_default_params()
         settings.n_ctx = settings.n_batch = context_size
         settings.n_threads = settings.n_threads_batch = threads
+        settings.swa_full = False  # As in llama-server, a sliding window's cache is no longer than it must be.
         if not flash_attention:
             settings.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED
         model = api.llama_model_load_from_file(os.fsencode(file), api.llama_model_default_params())
@@ -121,6 +133,12 @@ class LlamaCpp:
         """Return the logits [len(answer), vocabulary] that predict each token of the answer."""
         self._clear_cache()
         return torch.tensor(self._read(prompt + answer[:-1], len(answer)))
+
+    def decoded_logits(self, prompt: list[int], answer: list[int]) -> Tensor:
+        """Return what `logits` does, from a pass for each token."""
+        self._clear_cache()
+        pieces = [prompt, *([token] for token in answer[:-1])]
+        return torch.cat([torch.tensor(self._read(piece)) for piece in pieces])
 
     def _sampler(self, sampling: dict[str, Any]) -> Any:
         """Return llama.cpp's own sampler with our order of steps, or None for greedy decoding."""

@@ -1,18 +1,21 @@
 """The model under test: a stored one, or random weights in a real shape."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from ...configuration_diffusion_lfm import DiffusionLFMConfig
+from ...engine.architectures.registry import fix_config
 from ...engine.files import replacing
 from ...engine.hub.drafters.dspark import BlockWeights
 from ...engine.hub.lfm2_diffusion import Lfm2DiffusionConfig
+from ...engine.hub.loading import GGUFSource
 from ...engine.model.architecture import uniform_diffusion
 from ...modeling_diffusion_lfm import DiffusionLFMForCausalLM
 from .shapes import Shape
@@ -38,15 +41,22 @@ def stored_model(repository: str, loading: dict[str, Any], endless: bool, quanti
     return model
 
 
+def source_file(model: Any) -> Path | None:
+    """Return the GGUF file that the model's backbone was loaded from, if it was."""
+    return model.source.file if isinstance(model.source, GGUFSource) else None
+
+
 def held_model(model: Any, quantize: str | None) -> Any:
     return model.quantize(quantize) if quantize else model
 
 
 def backbone_config(shape: Shape) -> Any:
-    settings = shape.backbone | {"eos_token_id": None}
+    settings = deepcopy(shape.backbone) | {"eos_token_id": None}
     if settings["model_type"] == Lfm2DiffusionConfig.model_type:
         return Lfm2DiffusionConfig(**settings)
-    return AutoConfig.for_model(**settings)
+    if settings["model_type"] not in CONFIG_MAPPING:
+        raise ValueError(f"This transformers has no {settings['model_type']}. Run: pip install -U transformers")
+    return fix_config(AutoConfig.for_model(**settings))
 
 
 def random_model(shape: Shape, dtype: torch.dtype, device: torch.device, folder: Path) -> Any:
@@ -93,8 +103,7 @@ def _vector_value(name: str, config: Any) -> float:
 
 
 def _mapped(weight: Tensor, file: Path) -> Tensor:
-    with replacing(
-        file, private=True
-    ) as partial:  # This waits for the disk, which would otherwise be busy during the timing.
+    # This waits for the disk, which would otherwise be busy during the timing.
+    with replacing(file, private=True) as partial:
         weight.view(torch.uint8).numpy().tofile(partial)
     return torch.from_file(str(file), size=weight.numel(), dtype=weight.dtype).view(weight.shape)

@@ -18,7 +18,7 @@ def tables(report: dict[str, Any]) -> str:
         sections.append(markdown([_category_row(entry, rivals) for entry in entries]))
     phased = [entry for entry in entries if _has_phases(entry)]
     if phased:
-        sections.append(markdown([_phase_row(entry, baselines(phased), bandwidth) for entry in phased]))
+        sections += _phase_tables(phased, bandwidth, by_category=len(report.get("prompt_lengths", ())) > 1)
     sections.append(markdown([_memory_row(entry, entries[0]) for entry in entries]))
     sections.append(
         f"The machine reads {bandwidth / 1e9:.1f} GB/s at best, "
@@ -32,6 +32,7 @@ def fidelity_table(report: dict[str, Any]) -> str:
     """Return the table of the fidelity suite, in which each of ours is divided by the last llama.cpp before it."""
     rows = []
     rival_kl = rival_megabytes = 0.0
+    first_rival = next(filter(is_llama_cpp, report["contenders"]), None)
     for entry in report["contenders"]:
         runs = entry["runs"]
         kl = ratio(runs, "kl", "tokens")
@@ -45,6 +46,8 @@ def fidelity_table(report: dict[str, Any]) -> str:
                 "Weights, MB": _against(megabytes, None if is_rival else rival_megabytes, ".1f"),
             }
         )
+        if first_rival and "kl_from_rival" in runs[0]:
+            rows[-1][f"KL from {_name(first_rival)}"] = f"{ratio(runs, 'kl_from_rival', 'tokens'):.5f}"
         if is_rival:
             rival_kl = kl
             rival_megabytes = megabytes
@@ -130,6 +133,17 @@ def _has_phases(entry: Entry) -> bool:
     holds_tokens_back = spec.startswith(("steps", "threshold", "rollouts")) or "best_of=" in spec
     has_schema = "valid" in entry["runs"][0]
     return not holds_tokens_back and not has_schema
+
+
+def _phase_tables(entries: list[Entry], bandwidth: float, by_category: bool) -> list[str]:
+    """Return one table of all runs, or a table for each category under its name."""
+    if not by_category:
+        return [markdown([_phase_row(entry, baselines(entries), bandwidth) for entry in entries])]
+    sections = []
+    for category in _categories(entries[0]["runs"]):
+        narrowed = [entry | {"runs": _categories(entry["runs"])[category]} for entry in entries]
+        sections += [f"{category}:\n", *_phase_tables(narrowed, bandwidth, by_category=False)]
+    return sections
 
 
 def _phase_row(entry: Entry, rivals: list[Runs], bandwidth: float) -> Row:

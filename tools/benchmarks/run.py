@@ -19,11 +19,12 @@ from .fidelity import fidelity
 from .judge import Judge
 from .llamacpp import LlamaCpp, Settings
 from .machine import ReadRates, describe
-from .models import Loader, held_model, random_model, stored_model
+from .models import Loader, held_model, random_model, source_file, stored_model
 from .report import fidelity_table, tables
 from .rival_server import RivalCommand, RivalServer
+from .shape_files import write_shape
 from .shapes import SHAPES
-from .suites import SUITES
+from .suites import GGUF_SUITES, SUITES
 from .timing import Entrant, race
 from .workers import load_contender
 
@@ -35,6 +36,8 @@ RIVAL_SPARE_CONTEXT = 256
 
 def benchmark(args: Namespace, loading: dict[str, Any], threads: int) -> str:
     """Write the results into `args.output`, and return the tables. `loading` has from_pretrained's options."""
+    if args.write_gguf:
+        return _write_shapes(args.shape, args.write_gguf, args.output)
     shape_names = args.shape or [None]
     sections = []
     for shape_name in shape_names:
@@ -42,6 +45,15 @@ def benchmark(args: Namespace, loading: dict[str, Any], threads: int) -> str:
             text = _Benchmark(args, shape_name, loading, threads, Path(scratch)).run()
         sections.append(f"{shape_name}\n\n{text}" if len(shape_names) > 1 else text)
     return "\n".join(sections)
+
+
+def _write_shapes(shape_names: list[str] | None, kind: str, folder: Path) -> str:
+    if not shape_names:
+        raise ValueError("--write-gguf writes random weights. Give --shape.")
+    files = {name: folder / f"{name}-{kind}.gguf" for name in shape_names}
+    for name, file in files.items():
+        write_shape(SHAPES[name], kind, file)
+    return "\n".join(map(str, files.values()))
 
 
 class _Benchmark:
@@ -59,14 +71,16 @@ class _Benchmark:
         self.name = shape_name or self.suite
 
         loading = dict(loading)
-        quantize = loading.pop("quantize", None)
-        self.specs = [_with_flags(spec, args.compile, quantize) for spec in args.contender or SUITES[self.suite]]
+        self.quantize = loading.pop("quantize", None)
+        self.specs = self._specs(SUITES)
         self.rivals = [RivalCommand.parse(text) for text in args.rival]
         self._check_inputs()
         self.load = self._loader(loading)
 
     def run(self) -> str:
         model = self.load(None)
+        if source_file(model):
+            self.specs = self._specs(SUITES | GGUF_SUITES)
         cases, refusals = self._cases(model)
         cases += sampled_cases(cases, self.args.sampled)
         report = {
@@ -74,6 +88,8 @@ class _Benchmark:
             "backbone": self.shape_name or model.config.base_model_name_or_path,
             "machine": describe(model, self.threads),
         }
+        if self.shape or self.args.random_prompts:
+            report["prompt_lengths"] = self.args.prompt_tokens
         if self.suite == "fidelity":
             report["contenders"] = fidelity(model, self.load, self.specs, cases, self.scratch, self.threads)
             return self._save(report, fidelity_table(report))
@@ -93,6 +109,10 @@ class _Benchmark:
         if self.args.images:
             return "images"
         return self.shape.suite if self.shape else "speed"
+
+    def _specs(self, suites: dict[str, list[str]]) -> list[str]:
+        specs = self.args.contender or suites[self.suite]
+        return [_with_flags(spec, self.args.compile, self.quantize) for spec in specs]
 
     def _has(self, contender: str) -> bool:
         return any(parse(spec)[0] == contender for spec in self.specs)

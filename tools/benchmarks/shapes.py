@@ -68,11 +68,33 @@ _LFM2_8B_A1B = _LFM2_24B_A2B | {
     "num_experts": 32,
     **_hybrid_layers(24, (2, 6, 10, 14, 18, 21)),
 }
+_LFM3_1_7B = {
+    "model_type": "lfm3",
+    "vocab_size": 128000,
+    "hidden_size": 2048,
+    "intermediate_size": 7680,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_hidden_layers": 24,
+    "layer_types": ["conv", *(["conv", "full_attention", "conv", "sliding_attention"] * 6)[:-1]],
+    "conv_L_cache": 7,
+    "sliding_window": 256,
+    "use_sandwich_norm": True,
+    "max_position_embeddings": 262144,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "default", "rope_theta": 1e6, "partial_rotary_factor": 0.5},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    },
+    "bos_token_id": None,
+    "pad_token_id": None,
+}
 
 SHAPES = {
     "lfm2-350m": Shape(_LFM2_350M),
     "lfm2.5-350m-diffusion": Shape(_LFM2_5_350M_DIFFUSION, suite="diffusion", new_tokens=256),
     "lfm2.5-1.2b": Shape(_LFM2_5_1_2B, suite="drafter", new_tokens=256, drafter=_LFM2_5_1_2B_DRAFTER),
+    "lfm3-1.7b": Shape(_LFM3_1_7B, suite="plain"),
     "lfm2-8b-a1b": Shape(_LFM2_8B_A1B, suite="plain", apart=True),
     "lfm2-24b-3-layers": Shape(_LFM2_24B_A2B | {"num_dense_layers": 0, **_hybrid_layers(3, [1])}),
     "lfm2-24b-a2b": Shape(_LFM2_24B_A2B, suite="blocks", new_tokens=512),

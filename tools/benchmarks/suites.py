@@ -1,8 +1,12 @@
 """Named sets of contenders. Ratios are to a suite's first contender, or to the best of the llama.cpps that lead it.
 
 A contender is named by a spec: `transformers`, `llama.cpp`, `rollouts`, `passes` or one of our methods, with options
-after commas. Ours take generate()'s options and `quantize`. llama.cpp takes `type` and `flash_attention`.
+after commas. Ours take generate()'s options and `quantize`. llama.cpp takes `type`, `flash_attention`
+and `token_by_token`.
 """
+
+QUANTISED_TYPES = ("Q8_0", "Q4_K_M", "Q4_0")
+"""The types of file that the benchmark has llama.cpp's quantiser make."""
 
 _SAMPLED = "temperature=0.7,seed=0"
 _BLOCKS = "steps,steps=8,block_size=32,prefix_window=null"
@@ -87,3 +91,12 @@ SUITES = {
     "diffusion-int8": [*_llama_cpp("Q8_0"), "steps,steps=4,quantize=int8", "steps,steps=8,quantize=int8"],
     "shapes": [f"{_BLOCKS},use_cache=false", _BLOCKS, "transformers", "autoregressive"],
 }
+
+_ON_SAME_FILE = ["llama.cpp", "llama.cpp,flash_attention=false"]
+GGUF_SUITES = {
+    "speed": [*_ON_SAME_FILE, "autoregressive", "speculative"],
+    "plain": [*_ON_SAME_FILE, "autoregressive"],
+    # How far llama.cpp's other settings are from its first is the least that any other program can hope for.
+    "fidelity": [*_ON_SAME_FILE, "llama.cpp,token_by_token=true", "autoregressive"],
+}
+"""These take the place of the suites of the same names when the model is a GGUF file, which every contender runs."""
