@@ -6,15 +6,20 @@ A text is a string with one character for each token. A *branch* is the text of 
 import math
 from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import NamedTuple
 
 from ..model.cues import as_text
 from .judging import Noise
-from .memory import ENDING_LENGTHS, SHORT_LENGTHS, Memory, Probabilities, weighted_sum
+from .memory import ENDING_LENGTHS, SHORT_LENGTHS, Memory, Probabilities, likeliest, weighted_sum
 
-TOP_TOKENS = 4
+TOP_TOKENS = 6
 """This many of the backbone's best tokens are remembered from each row of a pass."""
 SETTLED_WEIGHT = 0.3
 """The weight of the token that did follow, beside the backbone's probabilities."""
+COMMON_TOKENS = 12
+"""This many of the answer's commonest tokens are guessed after a token that the memory does not know."""
+COUNTED_TOKENS = 128
+"""Whenever twice this many tokens have been counted, only the commoner half is kept."""
 LEARNING_RATE = 0.04
 MIN_SOURCE_WEIGHT = 0.01
 MAX_TOTAL_CONFIDENCE = 0.99
@@ -22,6 +27,16 @@ MAX_TOTAL_CONFIDENCE = 0.99
 Situation = tuple[bool, bool, int, int]
 """Whether the text is sampled, whether a trained drafter has guessed, and how many of ENDING_LENGTHS matched in the
 text and in the memory. It is a plain tuple because one is made for every node of every draft."""
+
+
+class _Hints(NamedTuple):
+    """What the last pass suggests for the token after the settled ones, though it had no row for that token."""
+
+    after_rejected: Probabilities
+    runners_up: Probabilities
+
+
+_NO_HINTS = _Hints({}, {})
 
 
 def _probabilities_of(best: Sequence[float], settled_token: int | None = None) -> Probabilities:
@@ -38,29 +53,36 @@ def _probabilities_of(best: Sequence[float], settled_token: int | None = None) -
 
 @cache
 def _initial_weights(situation: Situation) -> tuple[float, ...]:
-    """Weigh the five sources before any fitting: the longer match counts for more, and a trained drafter for most."""
+    """Weigh the sources before any fitting: the longer match counts for more, and a trained drafter for most.
+
+    The constants are about where the fitting ends up on SmolLM2-360M's chat. An answer is too short to get there.
+    """
     _, has_trained_guesses, text_matches, memory_matches = situation
     text_strength = text_matches**2
     memory_strength = memory_matches**2
     scale = 0.3 if has_trained_guesses else 1
-    copy = 0.85 * text_strength / (text_strength + 3 * memory_strength + 1) * scale
-    longest_ending = 0.7 * memory_strength / (max(text_strength, memory_strength) + 1) * scale
+    copy = 0.85 * text_strength / (text_strength + 8 * memory_strength + 1) * scale
+    longest_ending = 0.7 * memory_strength / (max(text_strength, memory_strength) + 0.3) * scale
     last_token = 0.15 * scale
-    after_rejected = 0.2 * scale
+    after_rejected = (0.2 if memory_matches else 0.33) * scale
+    runners_up = 0.08 * scale
+    common = 0.3
     trained = 0.95 - copy - longest_ending
-    return copy, longest_ending, last_token, after_rejected, trained
+    return copy, longest_ending, last_token, after_rejected, runners_up, common, trained
 
 
 class History:
     """One sequence's text, and the memory that it draws on.
 
-    A token's confidence is a weighted sum over five sources:
+    A token's confidence is a weighted sum over these sources:
 
     1. the token that followed the longest match in this text;
     2. the memory of the longest known ending;
     3. the memory of the last token alone;
     4. what the backbone ranked first after a rejected guess for the last token, which often fits the right one too;
-    5. a trained drafter's confidences.
+    5. the runners-up for the last token, which often come one token later, as a noun does after an adjective;
+    6. where the memory and a trained drafter have nothing, the tokens that the backbone has favoured in this answer;
+    7. a trained drafter's confidences.
 
     The weights are fitted to the settled tokens by least squares, for each situation, so that the sum is a probability.
     When sampling, the sum is then judged by the noise.
@@ -73,7 +95,9 @@ class History:
         self._ending = ""
         self._length = 0
         self._followers: dict[str, int] = {}  # the token that last followed each ending in this text
-        self._after_rejected: Probabilities = {}
+        self._hints = _NO_HINTS
+        self._counts: dict[int, float] = {}  # for each token, the sum of its probabilities in all rows so far
+        self._common: Probabilities | None = None  # found from the counts, at most once in a round
 
     def catch_up(self, context: list[int]) -> None:
         """Take in the tokens of `context` that came without the backbone's ranking, such as the prompt's."""
@@ -92,12 +116,17 @@ class History:
         verified = [(text[:length], token) for length, token in enumerate(settled) if text[:length] in rows]
         for branch, token in verified:
             self._fit_weights(branch, token, noise)
-        after_rejected = self._remember_rejected(rows, text)
+        near_misses = self._remember_rejected(rows, text)
+        probabilities: Probabilities = {}
         for branch, token in verified:
-            self.memory.remember(self._ending, _probabilities_of(rows[branch], token))
+            probabilities = _probabilities_of(rows[branch], token)
+            self.memory.remember(self._ending, probabilities)
+            self._count(probabilities)
             self._append(token)
-        self._after_rejected = weighted_sum(after_rejected, [1 / len(after_rejected) for _ in after_rejected])
-        self._after_rejected.pop(settled[-1], None)
+        after_rejected = weighted_sum(near_misses, [1 / len(near_misses) for _ in near_misses])
+        after_rejected.pop(settled[-1], None)
+        runners_up = {token: 1 / TOP_TOKENS for token in probabilities if token != settled[-1]}
+        self._hints = _Hints(after_rejected, runners_up)
 
     def _remember_rejected(self, rows: Mapping[str, Sequence[float]], settled_text: str) -> list[Probabilities]:
         """Remember what follows the last tokens of each rejected branch, which its row tells all the same.
@@ -109,9 +138,25 @@ class History:
             if not settled_text.startswith(branch):
                 probabilities = _probabilities_of(best)
                 self.memory.remember(self._ending + branch, probabilities, SHORT_LENGTHS)
+                self._count(probabilities)
                 if branch[:-1] == settled_text[:-1]:
                     near_misses.append(probabilities)
         return near_misses
+
+    def _count(self, probabilities: Probabilities) -> None:
+        counts = self._counts
+        for token, probability in probabilities.items():
+            counts[token] = counts.get(token, 0) + probability
+        if len(counts) > 2 * COUNTED_TOKENS:
+            self._counts = likeliest(counts, COUNTED_TOKENS)
+        self._common = None
+
+    def _common_tokens(self) -> Probabilities:
+        if self._common is None:
+            counts = likeliest(self._counts, COMMON_TOKENS)
+            total = sum(counts.values())
+            self._common = {token: count / total for token, count in counts.items()}
+        return self._common
 
     def _fit_weights(self, branch: str, settled_token: int, noise: Noise | None) -> None:
         """Take one gradient step on the squared error of the guess after `branch`."""
@@ -132,7 +177,7 @@ class History:
             self._followers[self._ending[-length:]] = token
         self._ending = self._ending[1 - ENDING_LENGTHS[-1] :] + chr(token)
         self._length += 1
-        self._after_rejected = {}
+        self._hints = _NO_HINTS
         self.trained_guesses = {}
 
     def _sources(self, branch: str, noise: Noise | None) -> tuple[Situation, tuple[Probabilities, ...]]:
@@ -148,12 +193,14 @@ class History:
         recalled = self.memory.recall(text)
         longest_ending = recalled[-1] if recalled else {}
         last_token = recalled[0] if len(recalled) > 1 else {}
-        after_rejected = {} if branch else self._after_rejected
+        hints = _NO_HINTS if branch else self._hints
         trained = self.trained_guesses.get(branch, {})
         if noise:  # a trained drafter has judged its guesses already, and the noise must count only once
             trained = noise.undo(trained, len(branch))
+        # Deeper in a tree, so vague a guess would not pay for its row.
+        common = {} if branch or recalled or trained else self._common_tokens()
         situation = self.sampled, bool(trained), text_matches, len(recalled)
-        return situation, (copy, longest_ending, last_token, after_rejected, trained)
+        return situation, (copy, longest_ending, last_token, *hints, common, trained)
 
     def _weights(self, situation: Situation) -> tuple[float, ...]:
         return self.memory.source_weights.get(situation) or _initial_weights(situation)

@@ -18,7 +18,7 @@ MAX_ENDINGS = 1 << 17
 MAX_SCOPES = 256
 """This many scopes keep their memory. The one that has gone longest without a request starts afresh."""
 
-TOKENS_IN_AVERAGE = 6
+TOKENS_IN_AVERAGE = 8
 NEWEST_WEIGHT = 0.35
 """The weight of the latest observation in a short ending's running average."""
 
@@ -34,11 +34,14 @@ def weighted_sum(sources: Sequence[Probabilities], weights: Sequence[float]) -> 
     return total
 
 
+def likeliest(probabilities: Probabilities, count: int) -> Probabilities:
+    """Keep the `count` likeliest tokens."""
+    tokens = sorted(probabilities, key=probabilities.__getitem__, reverse=True)
+    return {token: probabilities[token] for token in tokens[:count]}
+
+
 def _running_average(old: Probabilities, new: Probabilities) -> Probabilities:
-    average = weighted_sum((old, new), (1 - NEWEST_WEIGHT, NEWEST_WEIGHT))
-    while len(average) > TOKENS_IN_AVERAGE:
-        del average[min(average, key=average.__getitem__)]
-    return average
+    return likeliest(weighted_sum((old, new), (1 - NEWEST_WEIGHT, NEWEST_WEIGHT)), TOKENS_IN_AVERAGE)
 
 
 class SharedMemory:
