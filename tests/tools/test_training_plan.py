@@ -139,6 +139,43 @@ def test_a_run_fits_its_minutes_also_when_it_is_resumed(base, tmp_path, clock, s
     assert stop or clock.now == spent
 
 
+def test_answers_that_use_up_the_minutes_are_still_trained_on(base, tmp_path, clock, monkeypatch):
+    write = Tracer.write
+
+    def slow_write(*args, **options):
+        clock.now += 100
+        return write(*args, **options)
+
+    monkeypatch.setattr(Tracer, "write", slow_write)
+    assert train(base, tmp_path, *SMALL, "--minutes", 2) == 0
+    record = recipe_of(tmp_path)
+    assert record["steps"] >= 9 and record["finished"]  # half of the 35 s that 46 answers deserve, at 2 s a step
+
+
+def test_minutes_that_starting_has_used_up_are_refused(base, tmp_path, clock, monkeypatch, capsys):
+    load_backbone = run._load_backbone
+
+    def slow_load(*args):
+        clock.now += 150
+        return load_backbone(*args)
+
+    monkeypatch.setattr(run, "_load_backbone", slow_load)
+    assert train(base, tmp_path, *SMALL, "--minutes", 2) == 1
+    assert "starting took 150 s. Give at least 3." in capsys.readouterr().err
+    assert train(base, tmp_path, *SMALL, "--minutes", 3) == 0 and recipe_of(tmp_path)["steps"] > 0
+
+
+def test_a_long_run_keeps_its_time_to_train_if_the_pace_halves_at_any_point(tmp_path, clock):
+    cost = estimate.Estimate(150, 3.0, 1000, 0.0005, 1000)
+    for slow_from in range(0, 7200, 200):
+        clock.now = 0.0
+        plan, answers = budget.Budget(120, tmp_path / f"{slow_from}.json", 0.0), 0
+        for size in plan.rounds(cost, 10**6):
+            clock.now += size * (6.0 if clock.now >= slow_from else 3.0)
+            answers += size
+        assert 0.75 < (plan.seconds - clock.now) / (answers * cost.training_seconds) < 2
+
+
 UNEQUAL_CLOCKS = """
 import os, sys, types
 from diffusion_lfm.tools.cli.main import main

@@ -1,5 +1,6 @@
 """Under `--minutes`, the clock decides how many answers are written, and how long training goes on."""
 
+import math
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,7 +9,7 @@ from accelerate.utils import broadcast_object_list
 
 from ...engine.files import write_json
 from ...engine.hub.formats import FORMAT_VERSION, check_format
-from ..console import processes
+from ..console import processes, warn
 from ..workspace import RESTORE, read_json
 from .estimate import Estimate
 
@@ -16,6 +17,8 @@ from .estimate import Estimate
 SMALLEST_ROUND = 4
 LARGEST_ROUND = 192
 LEAST_GROWTH = 20  # A round is not worth starting if it adds less than one answer for every 20 that there are.
+LARGEST_LAST_ROUND = 64  # While there is time for more, a round plans only half of it, in case the pace drops.
+LEAST_TRAINING = 0.5  # Training gets this share of its planned time, even if the answers have used that up.
 USED = 0.97  # the share of the time that is planned; the rest is for starting Python, and for saving
 
 
@@ -31,6 +34,7 @@ class Budget:
         self._started = started
         self._rounds: list[int] = []
         self._training_from: float | None = None  # the seconds that had been spent when training began
+        self._planned_training_seconds = 0.0
         if file.is_file():
             self._load()
 
@@ -61,11 +65,23 @@ class Budget:
 
     def examples(self, estimate: Estimate, available: int) -> int:
         """Return how many examples to expect, out of the `available` prompts."""
-        count = min(int(self.seconds / estimate.example_seconds), available)
-        if count < min(SMALLEST_ROUND, available) and not self._rounds:
-            least = SMALLEST_ROUND * estimate.example_seconds / 60 / USED
-            raise ValueError(f"--minutes is too short for a single round of answers. Give at least {2 * least:.2g}.")
-        return max(count, sum(self._rounds))
+        spent = self.spent()
+        done = sum(self._rounds)
+        count = min(done + self._affordable(estimate, estimate.answer_seconds, spent), available)
+        if count < min(SMALLEST_ROUND, available) and not done:
+            least_minutes = (spent + 2 * SMALLEST_ROUND * estimate.example_seconds) / 60 / USED
+            raise ValueError(
+                f"--minutes is too short for a single round of answers, as starting took {spent:.0f} s. "
+                f"Give at least {math.ceil(least_minutes)}."
+            )
+        return count
+
+    def _affordable(self, estimate: Estimate, answer_seconds: float, spent: float) -> int:
+        """Return how many more answers can be written at this pace, so that there is time to train on all of them."""
+        if self._training_from is not None:
+            return 0
+        free_seconds = self.seconds - spent - sum(self._rounds) * estimate.training_seconds
+        return max(int(free_seconds / (answer_seconds + estimate.training_seconds)), 0)
 
     def rounds(self, estimate: Estimate, available: int) -> Iterator[int]:
         """Yield the sizes of rounds, for as long as time is left to train on their answers too.
@@ -74,27 +90,37 @@ class Budget:
         """
         yield from list(self._rounds)
         answer_seconds = estimate.answer_seconds
-        training_seconds = estimate.example_seconds - estimate.answer_seconds
-        while self._training_from is None and sum(self._rounds) < available:
+        while sum(self._rounds) < available:
             done = sum(self._rounds)
             before = self.spent()
-            free_seconds = self.seconds - before - done * training_seconds
-            affordable = int(free_seconds / (answer_seconds + training_seconds))
-            if not done:
-                affordable //= 2  # The first round's pace is only a guess.
-            elif affordable < max(SMALLEST_ROUND, done // LEAST_GROWTH):
-                return
+            affordable = self._affordable(estimate, answer_seconds, before)
+            if done and affordable < max(SMALLEST_ROUND, done // LEAST_GROWTH):
+                break
+            if not done or affordable > LARGEST_LAST_ROUND:  # The first round's pace is only a guess.
+                affordable //= 2
             size = min(max(affordable, SMALLEST_ROUND), LARGEST_ROUND, available - done)
             self._rounds.append(size)
             self.save()
             yield size
             answer_seconds = (self.spent() - before) / size
+        self._planned_training_seconds = sum(self._rounds) * estimate.training_seconds
 
     def trained(self) -> float:
         """Return the share of training's time that has passed. That time begins with the first call."""
         now = self.spent()
         if self._training_from is None:
+            now = self._make_room_for_training(now)
             self._training_from = now
             self.save()
         training_seconds = self.seconds - self._training_from
         return (now - self._training_from) / training_seconds if training_seconds > 0 else 1.0
+
+    def _make_room_for_training(self, spent: float) -> float:
+        """Put the clock back if too little time is left, since answers are of no use untrained. Returns its reading."""
+        latest_start = self.seconds - LEAST_TRAINING * self._planned_training_seconds
+        if spent <= latest_start:
+            return spent
+        delay = spent - latest_start
+        warn(f"The answers took longer than planned, so the run ends about {delay:.0f} s after its --minutes.")
+        self._started += delay
+        return latest_start

@@ -53,9 +53,14 @@ class Estimate:
     checkpoint_bytes: int
 
     @property
+    def training_seconds(self) -> float:
+        """The time to train on one example for as long as it is worth."""
+        return EPOCHS * self.answer_tokens * self.token_seconds
+
+    @property
     def example_seconds(self) -> float:
-        """The time to write one example, and to train on it for as long as it is worth."""
-        return self.answer_seconds + EPOCHS * self.answer_tokens * self.token_seconds
+        """The time to write one example, and to train on it."""
+        return self.answer_seconds + self.training_seconds
 
     def text(self, examples: int, canvas_tokens: float) -> str:
         answering = examples * self.answer_seconds

@@ -68,7 +68,8 @@ def comparison(scores: dict[str, float]) -> str:
     )
     if adapter > context:
         return figures
-    return f"{figures} So far the adapter is no gain: use --drafter context, or train on more answers."
+    # Beside a large backbone the two share a tree, so only a timing can tell whether the adapter pays.
+    return f"{figures} Alone, the adapter is no gain so far. Time it against --drafter context, or train for longer."
 
 
 def _tokens_per_pass(examples: list[Example], passes: int) -> float:
