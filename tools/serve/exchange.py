@@ -15,15 +15,18 @@ from .access import scope_of
 from .body import parse_body, receive_body
 from .errors import ApiError, forget_frames, internal_error, log_failure
 from .events import Delta, Usage, join_deltas
+from .job import Job
 from .memory import Reservation, bytes_to_prepare, bytes_to_repeat
 from .prepared import Prepared
 from .protocols.base import Protocol, Writer
 from .request import Request
 from .server import Server
-from .worker import Job
 
 CLIENT_LEFT = 499
 """The status that /metrics gives a request whose client left, or stopped reading."""
+
+CHUNK_SECONDS = 0.05
+"""After a chunk, a stream collects text for so long, unless it ends. A chunk for each round would slow a fast model."""
 
 _PIECE_BYTES = 64 << 10
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
@@ -107,15 +110,16 @@ class Exchange(Response):
         worker = self.server.worker
         unused_places = max(0, len(prepared.choices) - len(prepared.scorers))
         with worker.claim(unused_places), worker.running(prepared.scorers) as job:
-            while job.unfinished:
-                delta = await job.next_delta()
+            for delta in await job.all_deltas():
                 prepared.echoes[delta.index].logprobs += delta.logprobs
 
     async def _stream(self, job: Job, prepared: Prepared) -> None:
         for delta in prepared.begin_answers():
             await self._stream_delta(delta, prepared)
         while job.unfinished:
-            await self._stream_delta(await job.next_delta(), prepared)
+            for delta in await job.next_deltas():
+                await self._stream_delta(delta, prepared)
+            await job.wait_for_end(CHUNK_SECONDS)
         await self._send_chunk(self.writer.last_chunk(self._conclude(prepared)), last=True)
 
     async def _stream_delta(self, delta: Delta, prepared: Prepared) -> None:
@@ -124,10 +128,7 @@ class Exchange(Response):
 
     async def _send_whole(self, job: Job, prepared: Prepared) -> None:
         deltas_by_answer: list[list[Delta]] = [[] for _ in range(prepared.answers)]
-        for delta in prepared.begin_answers():
-            deltas_by_answer[delta.index].append(delta)
-        while job.unfinished:
-            delta = await job.next_delta()
+        for delta in prepared.begin_answers() + await job.all_deltas():
             deltas_by_answer[delta.index].append(delta)
         answers = [join_deltas(deltas) for deltas in deltas_by_answer]
         await self._send_response(JSONResponse(self.writer.whole(answers, self._conclude(prepared))))

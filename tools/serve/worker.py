@@ -1,6 +1,5 @@
 """The thread that drives the scheduler. It never waits for a client, as each request has its own queue of events."""
 
-import asyncio
 import queue
 import threading
 from collections.abc import Callable, Iterator
@@ -15,35 +14,11 @@ from ...engine.decode.sequence import Sequence
 from .choice import Choice
 from .echo import Scorer
 from .errors import ApiError, forget_frames, internal_error, log_failure, too_busy
-from .events import Delta
+from .job import Choices, Job
 from .limits import Limits
 
 IDLE_SECONDS = 1.0
 """After so long without work, the KV cache shrinks to the kept prefixes. That copies them, so it is not done sooner."""
-
-Choices = list[Choice] | list[Scorer]
-
-
-class Job:
-    """A request's answers, on their way from the worker's thread to the event loop that made the job."""
-
-    def __init__(self, choices: Choices) -> None:
-        self.choices = choices
-        self.unfinished = len(choices)  # The last delta of so many answers has not been received.
-        self.added = False  # The scheduler has got its sequences.
-        self._loop = asyncio.get_running_loop()
-        self._events: asyncio.Queue[Delta | ApiError] = asyncio.Queue()  # The answers' lengths bound it.
-
-    def post(self, event: Delta | ApiError) -> None:
-        self._loop.call_soon_threadsafe(self._events.put_nowait, event)
-
-    async def next_delta(self) -> Delta:
-        event = await self._events.get()
-        if isinstance(event, ApiError):
-            raise event
-        if event.finish:
-            self.unfinished -= 1
-        return event
 
 
 class _Owner(NamedTuple):
@@ -146,7 +121,7 @@ class Worker:
 
     def _fail(self, job: Job, error: ApiError) -> None:
         self._drop(job)
-        job.post(error)
+        job.fail(error)
 
     @contextmanager
     def _failing_alone(self, job: Job) -> Iterator[None]:
