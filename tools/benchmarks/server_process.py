@@ -36,20 +36,27 @@ def running_server(command: list[str]) -> Iterator[int]:
             process.kill()
 
 
+def stream_events(port: int, route: str, request: dict[str, Any]) -> Iterator[str]:
+    """Yield the JSON of each event of a stream as it arrives. A refusal's body counts as one event."""
+    with _connect(port) as connection:
+        connection.request("POST", route, json.dumps(request), {"Content-Type": "application/json"})
+        for line in connection.getresponse():
+            data = line.decode().removeprefix("data: ")
+            if data.startswith("{"):
+                yield data
+
+
 def stream_completion(port: int, request: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Yield the chunks of a streamed completion as they arrive. The last one has the usage."""
-    body = json.dumps(request | {"stream": True, "stream_options": {"include_usage": True}})
+    request = request | {"stream": True, "stream_options": {"include_usage": True}}
     chunk: dict[str, Any] = {}
-    lines = []
-    with _connect(port) as connection:
-        connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
-        for line in connection.getresponse():
-            lines.append(line.decode())
-            if line.startswith(b"data: {"):
-                chunk = json.loads(line.removeprefix(b"data: "))
-                yield chunk
+    for event in stream_events(port, "/v1/completions", request):
+        chunk = json.loads(event)
+        if "error" in chunk:
+            break
+        yield chunk
     if not chunk.get("usage"):
-        raise RuntimeError(f"The server's answer ends without its usage: {''.join(lines)[-500:]}")
+        raise RuntimeError(f"The server's answer ends without its usage: {json.dumps(chunk)[-500:]}")
 
 
 def complete(port: int, max_tokens: int, prompt: list[int]) -> int:

@@ -19,17 +19,17 @@ from ...engine.files import write_bytes, write_json
 from ...engine.hub.formats import FORMAT_VERSION
 from ...engine.prompts.conversation import prompt_ids
 from ...modeling_diffusion_lfm import DiffusionLFMForCausalLM
-from ..chat import answer_batch, user
+from ..chat import Messages, answer_batch, user
 from ..console import tell
 from ..records import read_records
 from ..summary import describe_model
 from .machine import describe
+from .one_client import GENERATE, Speeds, speeds_in_turns
 from .report import markdown
 from .server_process import complete, running_server
 
 OUR_SERVER = "diffusion-lfm serve"
 LLAMA_SERVER = "llama-server"
-GENERATE = "generate()"
 UNCACHED_ROW = "First token, uncached, ms"
 CACHED_ROW = "First token, cached, ms"
 
@@ -52,9 +52,17 @@ def benchmark_serving(args: Namespace, loading: dict[str, Any], threads: int) ->
         context = args.system_tokens + max(map(len, prompts)) + args.max_new_tokens
         commands |= _llama_commands(args, context, threads)
     runs = _measure(args, model, prompts, commands)
+    conversations = [user("Hi"), *(record.question for record in records)]
+    in_turns = [_measure_in_turns(args, model, conversations, commands[OUR_SERVER]) for _ in range(args.repeats)]
 
-    report = {"format_version": FORMAT_VERSION, "machine": describe(model, threads), "commands": commands, "runs": runs}
-    table = _table(runs, [GENERATE, *commands])
+    report = {
+        "format_version": FORMAT_VERSION,
+        "machine": describe(model, threads),
+        "commands": commands,
+        "runs": runs,
+        "one_client_in_turns": in_turns,
+    }
+    table = f"{_table(runs, [GENERATE, *commands])}\n{_turns_table(in_turns)}"
     write_json(args.output / "serving.json", report)
     write_bytes(args.output / "serving.md", table.encode())
     return table
@@ -79,9 +87,7 @@ def _measure(args: Namespace, model: Any, prompts: list[list[int]], commands: di
 
     runs: Measurements = defaultdict(lambda: defaultdict(list))
     for _ in range(args.repeats):
-        drafter = model.engine(compile=args.compile).drafter
-        if drafter:
-            drafter.forget()  # The servers forget too, by starting anew.
+        _forget_answers(model, args.compile)
         runs[_throughput_row(1)][GENERATE].append(_throughput(generate, prompts, 1))
         for clients in args.clients:
             for name, command in commands.items():
@@ -93,6 +99,22 @@ def _measure(args: Namespace, model: Any, prompts: list[list[int]], commands: di
                         runs[UNCACHED_ROW][name].append(_first_token_ms(port, system_prompt + questions[0]))
                         runs[CACHED_ROW][name].append(_first_token_ms(port, system_prompt + questions[-1]))
     return runs
+
+
+def _measure_in_turns(args: Namespace, model: Any, conversations: list[Messages], command: list[str]) -> Speeds:
+    def generate(messages: Messages) -> int:
+        return _generate(model, args.max_new_tokens, args.compile, prompt_ids(model.default_tokenizer(), messages))
+
+    _forget_answers(model, args.compile)
+    with running_server(command) as port:
+        return speeds_in_turns(generate, port, conversations, args.max_new_tokens)
+
+
+def _forget_answers(model: Any, compiled: bool | None) -> None:
+    """Empty the draft memory. The servers forget too, by starting anew."""
+    drafter = model.engine(compile=compiled).drafter
+    if drafter:
+        drafter.forget()
 
 
 def _our_command(args: Namespace, loading: dict[str, Any]) -> list[str]:
@@ -145,14 +167,27 @@ def _throughput_row(clients: int) -> str:
     return "Tokens/s, 1 client" if clients == 1 else f"Tokens/s, {clients} clients"
 
 
-def _table(runs: Measurements, contenders: list[str]) -> str:
-    def summary(values: list[float] | None) -> str:
-        return f"{statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f})" if values else ""
+def _summary(values: list[float] | None) -> str:
+    return f"{statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f})" if values else ""
 
+
+def _turns_table(repeats: list[Speeds]) -> str:
+    rows = [
+        {
+            "One client, taking turns": name,
+            "Tokens/s": _summary([speeds[name] for speeds in repeats]),
+            "% of generate()": _summary([100 * speeds[name] / speeds[GENERATE] for speeds in repeats]),
+        }
+        for name in repeats[0]
+    ]
+    return markdown(rows)
+
+
+def _table(runs: Measurements, contenders: list[str]) -> str:
     latency_rows = [UNCACHED_ROW, CACHED_ROW]
     throughput_rows = [title for title in runs if title not in latency_rows]
     rows = []
     for title in throughput_rows + latency_rows:
-        cells = {name: summary(runs[title].get(name)) for name in contenders}
+        cells = {name: _summary(runs[title].get(name)) for name in contenders}
         rows.append({"Median (range)": title, **cells})
     return markdown(rows)

@@ -4,9 +4,10 @@ import json
 import sys
 
 import pytest
+from diffusion_lfm.tools.benchmarks.one_client import ROUTES, chat
 from diffusion_lfm.tools.benchmarks.server_process import complete
 from helpers import PROMPT, new_tokens
-from servers import serve
+from servers import CHAT, serve
 
 STAND_IN = f"""#!{sys.executable}
 import http.server, json, sys
@@ -36,6 +37,10 @@ def test_tokens_are_counted_and_a_refusal_is_no_result(lfm):
         assert complete(served.port, 9, PROMPT) == len(new_tokens(lfm, max_new_tokens=9))
         with pytest.raises(RuntimeError, match="context_length_exceeded"):
             complete(served.port, 9, PROMPT * 300)
+        for route in ROUTES:
+            assert chat(served.port, route, CHAT, 9) == served.chat(max_tokens=9).usage.completion_tokens
+            with pytest.raises(RuntimeError, match="prompt is too long"):
+                chat(served.port, route, CHAT * 300, 9)
 
 
 def test_bad_arguments(cli, prompts):
@@ -57,3 +62,7 @@ def test_both_servers_are_timed(cli, prompts, tmp_path):
     assert [list(row) for row in report["runs"].values()] == [["generate()"], *[list(report["commands"])] * 3]
     assert all(value > 0 for row in report["runs"].values() for (value,) in row.values())
     assert " --parallel 2 " in " ".join(report["commands"]["llama-server"]) and "Tokens/s, 2 clients" in table
+    (speeds,) = report["one_client_in_turns"]
+    for route in ROUTES:
+        assert f"| {route} | {speeds[route]:.1f} (" in table
+        assert f"| {100 * speeds[route] / speeds['generate()']:.1f} (" in table
