@@ -12,7 +12,7 @@ from ...engine.structure.schemas import read_schema, schema_faults
 from ...engine.structure.scopes import present_scope
 from .calls.base import CallGrammar, Schemas, Syntax, ToolCall
 from .calls.lark import fault_in
-from .calls.loosening import enforceable, outline
+from .calls.loosening import enforceable, outline, with_nulls
 from .errors import ApiError, blaming
 from .request import Conversation, Function
 
@@ -159,6 +159,8 @@ def _arguments_schema(parameters: dict[str, Any] | None) -> dict[str, Any]:
 def _enforced_schema(schema_text: str, is_strict: bool, syntax: Syntax, scope: Hashable) -> dict[str, Any]:
     """The schema itself if it has a grammar in this syntax, or else the first of its looser versions that has one."""
     schema = json.loads(schema_text)
+    if not is_strict:
+        schema = with_nulls(schema) | _ANY_ARGUMENTS  # The arguments as a whole are an object, whatever it says.
     try:
         return _checked(schema, syntax)
     except _UNUSABLE:

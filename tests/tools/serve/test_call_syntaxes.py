@@ -205,6 +205,26 @@ def test_a_declared_argument_comes_once_and_a_required_one_always(syntax):
 
 
 @each_syntax
+@pytest.mark.parametrize("rule", [{"patternProperties": {"^x-": {}}}, {"propertyNames": {"pattern": "^[a-z]+$"}}])
+def test_a_rule_on_the_keys_fixes_no_order(syntax, rule):
+    schema = object_of(["path"], path={"type": "string"}, offset={}, limit={}) | rule
+    arguments = {"limit": 5, "offset": 2, "path": "a"}
+    assert read_back(toolset(syntax, schema), arguments) == arguments
+    assert read_back(toolset(syntax, object_of(nested=schema)), {"nested": arguments}) == {"nested": arguments}
+
+
+@each_syntax
+def test_a_nullable_argument_may_be_null(syntax):
+    unit = {"type": "string", "enum": ["m"], "nullable": True}
+    text = {"type": "string", "nullable": True}
+    schema = object_of(text=text, units={"type": "array", "items": unit}, count={"type": "integer"})
+    tools = toolset(syntax, schema | {"nullable": True}, strict=False)
+    arguments = {"text": None, "units": ["m", None]}
+    assert read_back(tools, arguments) == arguments
+    assert read_back(tools, {"count": None}) is read_back(tools, {"units": ["km"]}) is None
+
+
+@each_syntax
 @pytest.mark.parametrize("required_count", [0, 64, 70])
 def test_more_arguments_than_a_rule_has_bits(syntax, required_count):
     arguments = {f"a{number}": number for number in range(72)}
@@ -222,6 +242,9 @@ RULES = [
     ({"type": "array", "items": {"type": "integer"}, "minItems": 2, "maxItems": 3}, [[0] * n for n in range(5)]),
     ({"type": "array", "prefixItems": [{"const": 1}, {"const": 2}], "items": False}, [[], [1], [1, 2], [2], [1, 2, 3]]),
     ({"type": "integer", "enum": [1, True, 5, "a"], "maximum": 3}, [1, True, 5, "a"]),
+    ({"type": "number", "exclusiveMinimum": 0, "maximum": 1}, [1e-05, 2.5e-12, -1e-05, 1e16, 0, 0.5, 2]),
+    ({"type": "number", "minimum": -1e-06}, [-1.5e-07, -1.5e-06, 1e-05, 6.02e23]),
+    ({"type": "number", "multipleOf": 0.5}, [1.5, 1e-05]),
     ({"type": "object", "patternProperties": {"^a": {}}, "additionalProperties": False}, [{"ab": 1}, {"b": 1}]),
     ({"oneOf": [object_of("x", x={"const": 1}), object_of("x", x={"const": [2]})]}, [{"x": 1}, {"x": [2]}, {"x": 2}]),
     ({"type": "array", "items": {"$ref": "#/properties/a"}}, [[[[]], []], [[1]]]),

@@ -1,4 +1,4 @@
-"""Looser versions of a schema, for a tool that is not strict and whose own schema no grammar can enforce."""
+"""Looser versions of a schema, for a tool that is not strict."""
 
 import json
 from typing import Any
@@ -11,6 +11,27 @@ from .shapes import NUMBER_RULES, STRING_RULES
 _MAPS_OF_SCHEMAS = ("properties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf")
 _RULES = ("type", "enum", "const", "required", "minItems", "maxItems", *NUMBER_RULES, *STRING_RULES)
+
+
+def with_nulls(part: Any) -> Any:
+    """Allow null wherever the schema has OpenAPI's `nullable`, or the model would have to make up a value."""
+    if isinstance(part, list):
+        return [with_nulls(entry) for entry in part]
+    if not isinstance(part, dict):
+        return part
+
+    rewritten = dict(part)
+    for keyword, setting in part.items():
+        if keyword in _MAPS_OF_SCHEMAS and isinstance(setting, dict):
+            rewritten[keyword] = {name: with_nulls(child) for name, child in setting.items()}
+        elif keyword in (*_SCHEMAS, "oneOf"):
+            rewritten[keyword] = with_nulls(setting)
+    if part.get("nullable") is True:
+        if isinstance(part.get("type"), str):
+            rewritten["type"] = list(dict.fromkeys([part["type"], "null"]))
+        if isinstance(part.get("enum"), list) and None not in part["enum"]:
+            rewritten["enum"] = [*part["enum"], None]
+    return rewritten
 
 
 def outline(schema: dict[str, Any]) -> dict[str, Any]:

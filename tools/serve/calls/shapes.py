@@ -5,6 +5,7 @@ level of values at a time.
 """
 
 import json
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,7 +21,13 @@ Terms = Sequence[Term]
 
 MAX_SHAPES = 4096  # One value may have so many.
 
-NUMBER_RULES = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_BOUNDS = {
+    "minimum": operator.ge,
+    "maximum": operator.le,
+    "exclusiveMinimum": operator.gt,
+    "exclusiveMaximum": operator.lt,
+}
+NUMBER_RULES = (*_BOUNDS, "multipleOf")
 STRING_RULES = ("minLength", "maxLength", "pattern", "format")
 _TYPE_NAMES = {
     str: "string",
@@ -54,6 +61,9 @@ class Shape:
 
     def has_any(self, keywords: Iterable[str]) -> bool:
         return any(self.settings(keyword) for keyword in keywords)
+
+    def is_within_bounds(self, number: float) -> bool:
+        return all(holds(number, bound) for keyword, holds in _BOUNDS.items() for bound in self.settings(keyword))
 
     @cached_property
     def types(self) -> list[str]:

@@ -27,6 +27,7 @@ _STRING = rf'/"(?:[^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\{UNICODE_ESCAPE})*"/'
 _INTEGER = r"/-?(?:0|[1-9][0-9]{0,299})/"
 _DECIMAL = r"/-?(?:0|[1-9][0-9]{0,299})\.[0-9]+/"
 _SCIENTIFIC = r"/-?(?:0|[1-9][0-9]{0,7})(?:\.[0-9]+)?[eE](?:-[0-9]{1,3}|\+?[0-2]?[0-9]{1,2})/"
+_BOUNDED_EXPONENTS = range(-30, 31)  # A number with bounds may be written with these.
 _COMMA = literal(", ")
 
 
@@ -168,7 +169,7 @@ class ValueRules:
         return either(map(literal, spellings))
 
     def _object(self, shape: Shape) -> str | None:
-        if shape.has_any(_KEY_RULES):
+        if shape.has_any(_KEY_RULES) and not shape.optional:  # In a fixed order, only an optional key could be lost.
             return self.as_json(shape, "object")
         layout = Layout(self._key_spellings, f'({self.any_string}) ": "', self.value, _COMMA)
         return in_turn('"{"', self.members(shape, layout), '"}"')
@@ -197,9 +198,10 @@ class ValueRules:
         return f'"[" {expression} "]"'
 
     def _number(self, shape: Shape, type_name: str) -> str | None:
-        if shape.has_any(NUMBER_RULES):
-            return self.as_json(shape, type_name)
-        return self.terminal(_INTEGER if type_name == "integer" else f"{_DECIMAL} | {_SCIENTIFIC}")
+        if not shape.has_any(NUMBER_RULES):
+            return self.terminal(_INTEGER if type_name == "integer" else f"{_DECIMAL} | {_SCIENTIFIC}")
+        scientific = _scientific_within_bounds(shape) if type_name == "number" else None
+        return either([self.as_json(shape, type_name), scientific and self.terminal(scientific)])
 
     def _rule(self, expression: str) -> str:
         name = self._new_name()
@@ -211,6 +213,26 @@ class ValueRules:
         if self._name_count > MAX_RULES:
             raise ValueError(f"Its grammar has over {MAX_RULES:,} rules. Simplify it.")
         return f"{self._prefix}_{self._name_count}"
+
+
+def _scientific_within_bounds(shape: Shape) -> str | None:
+    """llguidance writes a bounded number without an exponent, so a model's 1e-05 would end as 1.
+
+    This matches the numbers of each exponent whose whole range is within the bounds.
+    """
+    if shape.has_any(["multipleOf"]):
+        return None
+    patterns = []
+    for sign in ("", "-"):
+        exponents = [
+            f"-0?{-exponent}" if exponent < 0 else rf"\+?0?{exponent}"
+            for exponent in _BOUNDED_EXPONENTS
+            if shape.is_within_bounds(float(f"{sign}1e{exponent}"))
+            and shape.is_within_bounds(float(f"{sign}10e{exponent}"))
+        ]
+        if exponents:
+            patterns.append(rf"/{sign}[1-9](?:\.[0-9]+)?[eE](?:{'|'.join(exponents)})/")
+    return " | ".join(patterns) or None
 
 
 def _enclosed(opening: str, entries: list[str | None], closing: str) -> str | None:
