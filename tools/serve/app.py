@@ -87,8 +87,11 @@ async def _metrics(server: Server, http: HttpRequest) -> Response:
 
 async def _no_route(server: Server, http: HttpRequest, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    refusal = ApiError(f"{error.detail}. The endpoints are in docs/serving.md.", status=error.status_code)
-    return _refuse(server, http.scope, refusal)
+    message = (
+        f"{error.detail}. The endpoints are in docs/serving.md. The base URL ends in /v1 for OpenAI's clients, "
+        "and has no path for Anthropic's and Ollama's."
+    )
+    return _refuse(server, http.scope, ApiError(message, status=error.status_code))
 
 
 def _refuse(server: Server, scope: Scope, error: ApiError) -> Response:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
@@ -74,11 +75,21 @@ def build_app(args: Namespace, load_model: Callable[[], Any], servers: int = 1) 
     return create_app(model, model.engine(compile=args.compile), limits, access, servers)
 
 
+def _check_address(host: str, port: int) -> None:
+    """Try to listen now, since uvicorn would fail only after the model has loaded."""
+    if not 1 <= port <= MAX_PORT:
+        raise ValueError(f"--port must be from 1 to {MAX_PORT}, not {port}.")
+    try:
+        family, *_, address = socket.getaddrinfo(host or None, port, flags=socket.AI_PASSIVE)[0]
+        socket.create_server(address, family=family).close()
+    except OSError as error:
+        raise OSError(f"Can't listen on {host}, port {port}: {error}. Give another --port or --host.") from error
+
+
 def run(args: Namespace, load_model: Callable[[], Any]) -> None:
     """Serve until a signal ends the process."""
     uvicorn = require("uvicorn", "serve")
-    if not 1 <= args.port <= MAX_PORT:
-        raise ValueError(f"--port must be from 1 to {MAX_PORT}, not {args.port}.")
+    _check_address(args.host, args.port)
     app = build_app(args, load_model)
     log_start(args.host, args.port, app.state.server)
     # uvicorn takes this signal over, finishes what is running, and then passes it on.

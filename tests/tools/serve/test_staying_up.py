@@ -123,7 +123,7 @@ def test_a_failing_pass_spares_the_queue(lfm, expected):
         assert served.http.get("/health").status_code == 200
 
 
-def test_bad_flags_are_refused_before_the_model_loads(cli):
+def test_bad_flags_are_refused_before_the_model_loads(cli, port):
     for flag, value, word in (
         ("--max-running", 0, "at least 1"),
         ("--api-key", "", "empty"),
@@ -132,7 +132,12 @@ def test_bad_flags_are_refused_before_the_model_loads(cli):
         ("--allow-origin", "example.com", "https://example.com"),
         ("--allow-host", "example.com:80", "without a port"),
     ):
-        assert word in cli("serve", flag, value, "--model", "missing", status=1).err
+        assert word in cli("serve", "--port", port, flag, value, "--model", "missing", status=1).err
+
+
+def test_a_port_that_is_taken_is_refused_before_the_model_loads(cli, port):
+    with socket.create_server(("127.0.0.1", port)):
+        assert "Give another --port" in cli("serve", "--port", port, "--model", "missing", status=1).err
 
 
 @pytest.mark.outside
