@@ -64,6 +64,12 @@ class Conversation:
     continues: bool = False  # The last turn is the assistant's, and the answer continues it.
 
     @property
+    def forbids_calls(self) -> bool:
+        """Agents also ask for a last answer in words by leaving the tools out, after turns that have called them."""
+        has_called = any(turn.calls for turn in self.turns)
+        return self.tool_choice.mode == "none" if self.functions else has_called
+
+    @property
     def images(self) -> list[Image]:
         contents = [turn.content for turn in self.turns if isinstance(turn.content, list)]
         return [part for content in contents for part in content if isinstance(part, Image)]

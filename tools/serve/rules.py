@@ -66,7 +66,7 @@ def chat_rules(
         message = "A schema can't be applied to a turn that is continued. Leave out the schema, or the last turn."
         raise ApiError(message, "response_format")
 
-    must_not_call = conversation.tool_choice.mode == "none" and conversation.functions and syntax.has_marker
+    must_not_call = conversation.forbids_calls and syntax.has_marker
     banned = [syntax.opening] if must_not_call else []
     if template.asks_for_thinking(conversation) is False:
         banned.append(THINK)

@@ -210,6 +210,18 @@ def test_tool_choice_none_returns_no_raw_call(served):
     assert served.prompt_of(tools=TOOLS, tool_choice="none") == served.prompt_of()
 
 
+def test_an_agent_that_takes_its_tools_away_gets_no_raw_call(served):
+    call = {"id": "1", "type": "function", "function": {"name": "clock.now", "arguments": "{}"}}
+    history = [*CHAT, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "Noon."}]
+    assert ask(served, f"Well.{served.one_call}", messages=history, tools=[], max_tokens=40).message.content == "Well."
+
+
+def test_a_name_may_be_an_mcp_servers(served):
+    name = "mcp:zeit/größe"
+    tools = [{"type": "function", "function": {"name": name}}]
+    assert calls_of(ask(served, served.one_call.replace("clock.now", name), tools=tools).message) == [(name, {})]
+
+
 def test_only_a_strict_tool_answers_422_or_400(served):
     def status(parameters, strict):
         tool = {"type": "function", "function": {"name": "f", "parameters": parameters, "strict": strict}}
