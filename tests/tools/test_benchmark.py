@@ -1,14 +1,13 @@
 """The benchmark's arithmetic, its contenders' options, and random prompts for a stored model."""
 
 import json
-from argparse import ArgumentParser, Namespace
 from itertools import chain
 from types import SimpleNamespace
 
 import pytest
 import torch
+from benchmarking import MACHINE, bench, entry
 from diffusion_lfm.tools.benchmarks import machine
-from diffusion_lfm.tools.benchmarks.arguments import add_arguments
 from diffusion_lfm.tools.benchmarks.contenders import Case, parse
 from diffusion_lfm.tools.benchmarks.fidelity import compare
 from diffusion_lfm.tools.benchmarks.in_torch import torch_contender
@@ -16,18 +15,10 @@ from diffusion_lfm.tools.benchmarks.judge import Judge
 from diffusion_lfm.tools.benchmarks.llamacpp import Settings
 from diffusion_lfm.tools.benchmarks.models import stored_model
 from diffusion_lfm.tools.benchmarks.report import fidelity_table, tables
-from diffusion_lfm.tools.benchmarks.run import benchmark
 from diffusion_lfm.tools.benchmarks.suites import GGUF_SUITES, SUITES
 from diffusion_lfm.tools.benchmarks.workers import load_contender
 from helpers import CONFORMANCE, PROMPT, VOCABULARY, load, new_tokens, save_backbone, tiny_backbone
 from scipy.stats import entropy
-
-MACHINE = {"bandwidth": 20e9, "mean_bandwidth": 12e9, "refused": []}
-
-
-def bench(repository, *words):
-    add_arguments(parser := ArgumentParser(), int)
-    return benchmark(parser.parse_args(list(map(str, words)), Namespace(model=repository, compile=None)), {}, 1)
 
 
 def test_divergence_is_from_the_reference():
@@ -37,12 +28,6 @@ def test_divergence_is_from_the_reference():
     expected = entropy(reference.softmax(-1), other.softmax(-1), axis=1).sum()
     same = sum(row.index(max(row)) == at for row, at in zip(reference.tolist(), other.argmax(1).tolist(), strict=True))
     assert compare(reference, other + 7) == {"tokens": 20, "kl": pytest.approx(expected, rel=1e-4), "same_top": same}
-
-
-def entry(spec, first_token, seconds, tokens=11, passes=11, **more):
-    run = {"category": "all", "answers": 1, "same": 1, "denoising": 0, "prompt_tokens": 100, "tokens": tokens}
-    run |= {"passes": passes, "bytes_read": passes * 1e9, "first_token": first_token, "seconds": seconds}
-    return {"spec": spec, "weight_bytes": 1e9, "peak_bytes": None, "runs": [run], **more}
 
 
 def test_reading_and_decoding_are_told_apart():

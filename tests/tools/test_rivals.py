@@ -2,34 +2,14 @@
 
 import json
 import shlex
-import sys
 
 import pytest
+from benchmarking import MACHINE, bench, entry, stand_in_server
 from diffusion_lfm.tools.benchmarks.cases import sampled_cases
 from diffusion_lfm.tools.benchmarks.contenders import Case
 from diffusion_lfm.tools.benchmarks.in_torch import torch_contender
 from diffusion_lfm.tools.benchmarks.report import tables
 from helpers import PROMPT, new_tokens
-from test_benchmark import MACHINE, bench, entry
-
-STAND_IN = """
-import http.server, json, sys
-
-class Handler(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.send_response(200)
-        self.end_headers()
-
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        with open(sys.argv[1], "a") as log:
-            print(json.dumps(request), file=log)
-        self.do_GET()
-        for chunk in ({"choices": [{"text": "Hi"}]}, {"usage": {"completion_tokens": request["max_tokens"]}}):
-            self.wfile.write(f"data: {json.dumps(chunk)}\\n\\n".encode())
-
-http.server.HTTPServer((sys.argv[-3], int(sys.argv[-1])), Handler).serve_forever()
-"""
 
 
 def test_ratios_are_to_the_best_of_all_leading_rivals():
@@ -61,8 +41,7 @@ def test_a_bad_rival_is_refused_before_anything_loads(rival, cause, tmp_path):
 @pytest.mark.outside
 def test_a_server_gets_the_same_cases(adapter_folder, tmp_path):
     (tmp_path / "prompts.jsonl").write_text('{"category": "chat", "prompt": "One"}\n')
-    (tmp_path / "server.py").write_text(STAND_IN)
-    command = [sys.executable, str(tmp_path / "server.py"), str(tmp_path / "requests.jsonl")]
+    command = [str(stand_in_server(tmp_path)), "-m", "a model.gguf"]
     options = ["--prompts", tmp_path / "prompts.jsonl", "--sampled", "chat", "--max-new-tokens", 5]
     contenders = ["--rival", f"fork={shlex.join(command)}", "--contender", "autoregressive"]
     text = bench(adapter_folder("llama"), *options, *contenders, "--output", tmp_path)
