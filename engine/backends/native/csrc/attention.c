@@ -10,8 +10,7 @@
 enum {
     SPAN_VECTORS = 4,            /* So many vectors of a head's output are summed in registers at a time. */
     SPAN = SPAN_VECTORS * LANES, /* A head is padded to a multiple of this many dimensions. */
-    COMMON_HEAD_DIM = 64,        /* The inner loops are also compiled for exactly this padded size. */
-    PREFETCH_KEYS = 32,          /* Keys and values are fetched so far ahead. */
+    PREFETCH_KEYS = 64,          /* Keys and values are fetched so far ahead. */
 };
 
 /* The number of heads of queries that share one head of keys. */
@@ -116,15 +115,15 @@ INLINE int64_t end_of_visible(const Attention *attention, const Row *row) {
 }
 
 /* Find the keys that a band sees, and divide the thread's scratch memory. */
-INLINE BandWork plan_band(const Pass *pass, Band band, int thread) {
+INLINE BandWork plan_band(int64_t dim, const Pass *pass, Band band, int thread) {
     const Attention *attention = &pass->layer->attention;
     const Row *rows = pass->rows + band.first_row;
     BandWork work = {
         .pass = pass,
         .segment = pass->batch->segments + rows->segment,
         .query_count = band.rows * heads_per_kv_head(attention),
-        .dim = attention->head_dim,
-        .padded_dim = round_up(attention->head_dim, SPAN),
+        .dim = dim,
+        .padded_dim = round_up(dim, SPAN),
         .first_key = INT64_MAX,
     };
     for (const Row *row = rows; row < rows + band.rows; row++) {
@@ -142,14 +141,29 @@ INLINE BandWork plan_band(const Pass *pass, Band band, int thread) {
     return work;
 }
 
-INLINE void gather_block_as(int fp16, const BandWork *work, const uint8_t *head, int64_t first_key) {
+/* The head of keys or values that a thread is reading, and the one that it will probably read next. */
+typedef struct {
+    const uint8_t *head;
+    const uint8_t *next_head;
+} Reading;
+
+INLINE void gather_block_as(int fp16, const BandWork *work, Reading reading, int64_t first_key) {
     const int64_t *kv_slots = work->segment->kv_slots;
     const int64_t dim = work->dim;
     const int64_t slot_bytes = dim * (fp16 ? 2 : 4);
     const int64_t last_key = work->end_key - 1;
+
+    /* Near the end of a head, the fetching goes on at the start of the next. */
+    const uint8_t *head_ahead = reading.head;
+    int64_t key_ahead = first_key + PREFETCH_KEYS;
+    if (key_ahead > last_key) {
+        head_ahead = reading.next_head;
+        key_ahead = work->first_key + (key_ahead - work->first_key) % (work->score_stride - work->first_key);
+    }
+
     for (int64_t j = 0; j < LANES; j++) {
-        const uint8_t *from = head + kv_slots[min64(first_key + j, last_key)] * slot_bytes;
-        const uint8_t *ahead = head + kv_slots[min64(first_key + j + PREFETCH_KEYS, last_key)] * slot_bytes;
+        const uint8_t *from = reading.head + kv_slots[min64(first_key + j, last_key)] * slot_bytes;
+        const uint8_t *ahead = head_ahead + kv_slots[min64(key_ahead + j, last_key)] * slot_bytes;
         float *to = work->block + j * work->padded_dim;
         for (int64_t offset = 0; offset < slot_bytes; offset += CACHE_LINE) __builtin_prefetch(ahead + offset, 0, 2);
         int64_t d = 0;
@@ -161,40 +175,70 @@ INLINE void gather_block_as(int fp16, const BandWork *work, const uint8_t *head,
 }
 
 /* Copy LANES keys or values from their KV slots into `block`, as fp32. Beyond the end, the last one repeats. */
-static void gather_block(const BandWork *work, const uint8_t *head, int64_t first_key) {
-    if (work->pass->batch->kv_in_fp16) gather_block_as(1, work, head, first_key);
-    else gather_block_as(0, work, head, first_key);
+INLINE void gather_block(const BandWork *work, Reading reading, int64_t first_key) {
+    if (work->pass->batch->kv_in_fp16) gather_block_as(1, work, reading, first_key);
+    else gather_block_as(0, work, reading, first_key);
 }
 
-/* Take the dot product of each query with each key in the block. */
-INLINE void score_block(const BandWork *work, int64_t first_key, int64_t padded_dim) {
-    for (int64_t q = 0; q < work->query_count; q++) {
+/* A tile is `count` queries from number `first` on, which share each load from the block. */
+
+/* Take the dot product of each query in a tile with each key in the block. */
+INLINE void score_tile(int count, const BandWork *work, int64_t first, int64_t first_key) {
+    /* So many keys at a time make LANES products, whose lanes are then summed together. */
+    const int keys = LANES / count;
+    const int64_t padded_dim = work->padded_dim;
+    const float *queries = work->queries + first * padded_dim;
+    float *scores = work->scores + first * work->score_stride + first_key;
+    ROLLED (int64_t done = 0; done < LANES; done += keys) {
         vec dots[LANES];
-        UNROLLED (int j = 0; j < LANES; j++) dots[j] = splat(0);
+        UNROLLED (int i = 0; i < LANES; i++) dots[i] = splat(0);
         for (int64_t d = 0; d < padded_dim; d += LANES) {
-            const vec query = load(work->queries + q * padded_dim + d);
-            UNROLLED (int j = 0; j < LANES; j++)
-                dots[j] = multiply_add(query, load(work->block + j * padded_dim + d), dots[j]);
+            vec query[TILE_QUERIES];
+            UNROLLED (int q = 0; q < count; q++) query[q] = load_once(queries + q * padded_dim + d);
+            UNROLLED (int j = 0; j < keys; j++) {
+                const vec key = load_once(work->block + (done + j) * padded_dim + d);
+                UNROLLED (int q = 0; q < count; q++)
+                    dots[q * keys + j] = multiply_add(query[q], key, dots[q * keys + j]);
+            }
         }
-        store(work->scores + q * work->score_stride + first_key, sum_each(dots));
+        const vec totals = sum_each(dots);
+        UNROLLED (int q = 0; q < count; q++)
+            copy_floats(scores + q * work->score_stride + done, (const float *)&totals + q * keys, keys);
     }
 }
 
-/* Add the values in the block to each query's sums, by that query's weights. */
-INLINE void mix_block(const BandWork *work, int64_t first_key, int64_t padded_dim) {
-    for (int64_t q = 0; q < work->query_count; q++) {
-        for (int64_t d = 0; d < padded_dim; d += SPAN) {
-            const float *weights = work->scores + q * work->score_stride + first_key;
-            const float *values = work->block + d;
-            vec *stored_sums = (vec *)(work->sums + q * padded_dim + d);
-            vec sums[SPAN_VECTORS];
-            UNROLLED (int v = 0; v < SPAN_VECTORS; v++) sums[v] = stored_sums[v];
-            UNROLLED (int j = 0; j < LANES; j++)
-                UNROLLED (int v = 0; v < SPAN_VECTORS; v++)
-                    sums[v] = multiply_add(splat(weights[j]), load(values + j * padded_dim + v * LANES), sums[v]);
-            UNROLLED (int v = 0; v < SPAN_VECTORS; v++) stored_sums[v] = sums[v];
+/* Add the values in the block to the sums of each query in a tile, by that query's weights. */
+INLINE void mix_tile(int count, const BandWork *work, int64_t first, int64_t first_key) {
+    const int64_t padded_dim = work->padded_dim;
+    const float *weights = work->scores + first * work->score_stride + first_key;
+    for (int64_t d = 0; d < padded_dim; d += SPAN) {
+        float *stored_sums = work->sums + first * padded_dim + d;
+        vec sums[TILE_QUERIES][SPAN_VECTORS];
+        UNROLLED (int q = 0; q < count; q++)
+            UNROLLED (int v = 0; v < SPAN_VECTORS; v++) sums[q][v] = load(stored_sums + q * padded_dim + v * LANES);
+        UNROLLED (int j = 0; j < LANES; j++) {
+            UNROLLED (int v = 0; v < SPAN_VECTORS; v++) {
+                const vec value = load_once(work->block + j * padded_dim + d + v * LANES);
+                UNROLLED (int q = 0; q < count; q++)
+                    sums[q][v] = multiply_add(splat(weights[q * work->score_stride + j]), value, sums[q][v]);
+            }
         }
+        UNROLLED (int q = 0; q < count; q++)
+            UNROLLED (int v = 0; v < SPAN_VECTORS; v++) store(stored_sums + q * padded_dim + v * LANES, sums[q][v]);
     }
+}
+
+/* These two take the queries in full tiles, and any that are left over singly. */
+INLINE void score_block(const BandWork *work, int64_t first_key) {
+    int64_t q = 0;
+    for (; q + TILE_QUERIES <= work->query_count; q += TILE_QUERIES) score_tile(TILE_QUERIES, work, q, first_key);
+    for (; q < work->query_count; q++) score_tile(1, work, q, first_key);
+}
+
+INLINE void mix_block(const BandWork *work, int64_t first_key) {
+    int64_t q = 0;
+    for (; q + TILE_QUERIES <= work->query_count; q += TILE_QUERIES) mix_tile(TILE_QUERIES, work, q, first_key);
+    for (; q < work->query_count; q++) mix_tile(1, work, q, first_key);
 }
 
 INLINE void fill(float *x, int64_t begin, int64_t end, float value) {
@@ -209,7 +253,7 @@ INLINE const Row *parent_of(const Pass *pass, const Row *row) {
  *
  * On a side branch, the ancestors' keys lie scattered behind the fork. Their scores move to their positions for the
  * softmax, so that it adds them in the order that it would in a chain, and then their weights move back. */
-static float weigh_scores(const BandWork *work, const Row *row, float *scores) {
+INLINE float weigh_scores(const BandWork *work, const Row *row, float *scores) {
     const Pass *pass = work->pass;
     const int64_t end = work->score_stride;
     const int64_t fork = row->visible_prefix;
@@ -234,15 +278,15 @@ static float weigh_scores(const BandWork *work, const Row *row, float *scores) {
     return total;
 }
 
-static void attend_band(const void *argument, int64_t item, int thread) {
-    const Pass *pass = argument;
+INLINE void attend_band_of(int64_t dim, const Pass *pass, int64_t item, int thread) {
     const Attention *attention = &pass->layer->attention;
     const Band band = pass->bands[item % pass->band_count];
     const int64_t kv_head = item / pass->band_count;
     const int64_t sharing = heads_per_kv_head(attention);
-    const BandWork work = plan_band(pass, band, thread);
-    const int64_t dim = work.dim;
+    const BandWork work = plan_band(dim, pass, band, thread);
     const int64_t padded_dim = work.padded_dim;
+    const Reading keys = {stored_head(pass, kv_head), stored_head(pass, attention->kv_heads + kv_head)};
+    const Reading values = {keys.next_head, stored_head(pass, kv_head + 1)};
 
     /* Collect the queries, scaled. */
     const float scale = 1 / sqrtf(dim);
@@ -255,9 +299,8 @@ static void attend_band(const void *argument, int64_t item, int thread) {
 
     /* Score them against the keys, a block at a time. */
     for (int64_t key = work.first_key; key < work.end_key; key += LANES) {
-        gather_block(&work, stored_head(pass, kv_head), key);
-        if (padded_dim == COMMON_HEAD_DIM) score_block(&work, key, COMMON_HEAD_DIM);
-        else score_block(&work, key, padded_dim);
+        gather_block(&work, keys, key);
+        score_block(&work, key);
     }
 
     /* Turn the scores into weights. The queries are no longer needed, so their memory takes the weights' totals. */
@@ -267,9 +310,8 @@ static void attend_band(const void *argument, int64_t item, int thread) {
 
     /* Add up the values by those weights. */
     for (int64_t key = work.first_key; key < work.end_key; key += LANES) {
-        gather_block(&work, stored_head(pass, attention->kv_heads + kv_head), key);
-        if (padded_dim == COMMON_HEAD_DIM) mix_block(&work, key, COMMON_HEAD_DIM);
-        else mix_block(&work, key, padded_dim);
+        gather_block(&work, values, key);
+        mix_block(&work, key);
     }
 
     /* Divide by the totals, which completes the softmax. */
@@ -280,6 +322,15 @@ static void attend_band(const void *argument, int64_t item, int thread) {
         const float inverse_total = 1 / totals[q];
         for (int64_t d = 0; d < dim; d++) output[d] = work.sums[q * padded_dim + d] * inverse_total;
     }
+}
+
+/* The loops are compiled for each of the common sizes of a head, and once more for all others. */
+static void attend_band(const void *argument, int64_t item, int thread) {
+    const Pass *pass = argument;
+    const int64_t dim = pass->layer->attention.head_dim;
+    if (dim == 64) attend_band_of(64, pass, item, thread);
+    else if (dim == 128) attend_band_of(128, pass, item, thread);
+    else attend_band_of(dim, pass, item, thread);
 }
 
 /* ---- Step 3: gate the heads, if the layer does so ---- */

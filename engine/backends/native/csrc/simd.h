@@ -18,28 +18,28 @@
 
 /* LANES is the number of floats in a vector. A product computes PANEL_VECTORS vectors of outputs at a time, for as
  * many rows as the registers can hold sums: FLOAT_TILE_ROWS if the weights are floats, and a batch for integers,
- * which `tile.h` explains. */
+ * which `tile.h` explains. Attention likewise works on TILE_QUERIES queries at a time. */
 #if defined(AVX512)
 #include <immintrin.h>
 #define INSTRUCTION_SET "avx512"
-enum { LANES = 16, PANEL_VECTORS = 2, FLOAT_TILE_ROWS = 12, LONE_BATCH_ROWS = 8, BATCH_ROWS = 4 };
+enum { LANES = 16, PANEL_VECTORS = 2, FLOAT_TILE_ROWS = 12, LONE_BATCH_ROWS = 8, BATCH_ROWS = 4, TILE_QUERIES = 4 };
 #define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
 #define ODD_LANES 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31
 #elif defined(AVX2)
 #include <immintrin.h>
 #define INSTRUCTION_SET "avx2"
-enum { LANES = 8, PANEL_VECTORS = 2, FLOAT_TILE_ROWS = 6, LONE_BATCH_ROWS = 6, BATCH_ROWS = 4 };
+enum { LANES = 8, PANEL_VECTORS = 2, FLOAT_TILE_ROWS = 6, LONE_BATCH_ROWS = 6, BATCH_ROWS = 4, TILE_QUERIES = 2 };
 #define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14
 #define ODD_LANES 1, 3, 5, 7, 9, 11, 13, 15
 #elif defined(NEON)
 #include <arm_neon.h>
 #define INSTRUCTION_SET "neon"
-enum { LANES = 4, PANEL_VECTORS = 4, FLOAT_TILE_ROWS = 6, LONE_BATCH_ROWS = 4, BATCH_ROWS = 4 };
+enum { LANES = 4, PANEL_VECTORS = 4, FLOAT_TILE_ROWS = 6, LONE_BATCH_ROWS = 4, BATCH_ROWS = 4, TILE_QUERIES = 2 };
 #define EVEN_LANES 0, 2, 4, 6
 #define ODD_LANES 1, 3, 5, 7
 #else
 #define INSTRUCTION_SET "portable"
-enum { LANES = 4, PANEL_VECTORS = 4, FLOAT_TILE_ROWS = 2, LONE_BATCH_ROWS = 2, BATCH_ROWS = 2 };
+enum { LANES = 4, PANEL_VECTORS = 4, FLOAT_TILE_ROWS = 2, LONE_BATCH_ROWS = 2, BATCH_ROWS = 2, TILE_QUERIES = 2 };
 #define EVEN_LANES 0, 2, 4, 6
 #define ODD_LANES 1, 3, 5, 7
 #endif
@@ -82,6 +82,15 @@ INLINE vec load(const void *from) { return *(const vec *)from; }
 INLINE void store(void *to, vec x) { *(vec *)to = x; }
 INLINE vec vec_abs(vec x) { return (vec)((uvec)x & 0x7fffffff); }
 INLINE vec to_float(ivec x) { return __builtin_convertvector(x, vec); }
+
+/* Load a vector that has several uses. Left to itself, gcc would read it from memory again for each. */
+INLINE vec load_once(const void *from) {
+    vec x = load(from);
+#if defined(AVX512) || defined(AVX2)
+    __asm__("" : "+v"(x));
+#endif
+    return x;
+}
 
 /* Take `a` in the lanes where a comparison holds, and `b` in the others. */
 INLINE vec blend(ivec holds, vec a, vec b) { return (vec)((holds & (ivec)a) | (~holds & (ivec)b)); }
