@@ -14,6 +14,7 @@ from diffusion_lfm.engine.model.backbone import Backbone
 from diffusion_lfm.engine.model.batch import MASK
 from diffusion_lfm.tools.cli.main import main
 from diffusion_lfm.tools.training import budget, estimate, run, start
+from diffusion_lfm.tools.training import traces as traces_module
 from diffusion_lfm.tools.training.batches import Canvas, collate
 from diffusion_lfm.tools.training.example import Example
 from diffusion_lfm.tools.training.held_out import DRAFT, comparison, context_tokens_per_pass, evaluate
@@ -366,6 +367,21 @@ def trained_on(monkeypatch):
     monkeypatch.setattr(run.Corpus, "build", lambda *args: runs.append(build(*args)) or runs[-1])
     monkeypatch.setattr(start, "DEFAULT_HIDDEN_SIZE", 16)
     return runs
+
+
+def test_a_batch_reads_its_system_message_once(thinker, tmp_path, monkeypatch):
+    read, answer = [], traces_module.answer_batch
+
+    def counted(model, prompts, **options):
+        answers, output = answer(model, prompts, **options)
+        read.append((output.stats["prefill_tokens"], sum(map(len, prompts))))
+        return answers, output
+
+    monkeypatch.setattr(traces_module, "answer_batch", counted)
+    options = ["--max-new-tokens", 2, "--write-prompts", 12, "--steps", 1, "--hidden-size", 16, "--batch-tokens", 48]
+    assert train(thinker, tmp_path, *options) == 0
+    tokens_read, prompt_tokens = read[0]  # of the questions that the backbone writes
+    assert len(read) == 5 and tokens_read < prompt_tokens / 3
 
 
 def thinking_counts(examples, tok):

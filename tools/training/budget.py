@@ -121,6 +121,7 @@ class Budget:
         if spent <= latest_start:
             return spent
         delay = spent - latest_start
-        warn(f"The answers took longer than planned, so the run ends about {delay:.0f} s after its --minutes.")
+        if delay > (1 - USED) * self.seconds:
+            warn(f"The answers took longer than planned, so the run ends about {delay:.0f} s after its --minutes.")
         self._started += delay
         return latest_start

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from ...engine.prompts.conversation import answer_ids, prompt_ids
 from ...engine.prompts.images import showing
-from ..chat import NO_THINK_IGNORED, answer_batch, eos_ids, honours_no_think, user
+from ..chat import NO_THINK_IGNORED, eos_ids, honours_no_think, user
 from ..chunks import in_chunks
 from ..console import warn
 from ..images import Scene
@@ -147,11 +147,14 @@ class Corpus:
         if len(answer) > 1:
             example = Example.of(prompt, answer)
             self._examples[example.key] = example
-        text = self.tokenizer.decode(answer, skip_special_tokens=True).strip()
+        text = self._text(answer).strip()
         if self._limits_thinking:
             text = without_thinking(text)
         if text and not task.images:
             self._exchanges.append(Exchange(task.messages[-1]["content"], text))
+
+    def _text(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def _prompt(self, task: Task) -> Scene:
         messages = showing(task.messages, len(task.images))
@@ -221,7 +224,7 @@ class Corpus:
         endings = self._generate(f"{prefix}written-prompts", prompts, temperatures, limit, traced=False)
         tasks = []
         for opener, ending in zip(openers, endings, strict=True):
-            question = opener + self.tokenizer.decode(ending, skip_special_tokens=True)
+            question = opener + self._text(ending)
             tasks.append(Task(user(question.strip())))
         return tasks
 
@@ -240,8 +243,7 @@ class Corpus:
                 "compile": self.compiled,
             }
             if not traced:
-                answers, _ = answer_batch(self.model, [prompt.ids for prompt in batch], **options)
-                return answers
+                return self.traces.tracer.answer(self.model, [prompt.ids for prompt in batch], **options)
             written = self.traces.tracer.write(self.model, batch, **options)
             for example, trace in written:
                 self.traces.keep(example, trace)

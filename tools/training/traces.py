@@ -48,14 +48,14 @@ class Tracer:
         self.backend = engine.backend
         self.layers = layers
 
-    def read_shared_prefix(self, prompts: Sequence[list[int]]) -> SequenceCache:
-        """Read what all the prompts start with, such as a template's system message, into a new pool that traces."""
+    def read_shared_prefix(self, prompts: Sequence[list[int]], tracing: bool = True) -> SequenceCache:
+        """Read what all the prompts start with, such as a template's system message, into a new pool."""
         pool = self.backend.kv_pool()
         with pool.lock, self.backend.running():
             cache = pool.open([])
             self._read_into(cache, _shared_prefix(prompts))
         cache.trim()
-        pool.tracing = True
+        pool.tracing = tracing
         return cache
 
     def read(self, example: Example, prefix: SequenceCache | None = None) -> Trace:
@@ -79,14 +79,18 @@ class Tracer:
             self._read_into(cache, ids[:-1])
         return self._trace(example, cache)
 
+    def answer(self, model: Any, prompts: list[list[int]], **options: Any) -> list[list[int]]:
+        """Answer the prompts with generate()'s `options`, and keep no traces."""
+        answers, _ = answer_batch(model, prompts, past_key_values=self._shared_past(prompts, tracing=False), **options)
+        return answers
+
     def write(self, model: Any, prompts: Sequence[Scene], **options: Any) -> list[tuple[Example, Trace]]:
         """Answer the prompts with generate()'s `options`. The passes that write an answer also leave its trace.
 
         A prompt with images must come alone.
         """
         ids = [prompt.ids for prompt in prompts]
-        prefix = self.read_shared_prefix(ids)
-        past = KeptPrefixes([len(prefix.tokens)], [prefix], self.engine.stamp)
+        past = self._shared_past(ids, tracing=True)
         _, pixels = prompts[0].inputs()
         answers, output = answer_batch(model, ids, past_key_values=past, **pixels, **options)
         if output.past_key_values is None:
@@ -94,6 +98,11 @@ class Tracer:
         examples = map(Example.of, prompts, answers)
         caches = output.past_key_values.caches
         return [(example, self._trace(example, cache)) for example, cache in zip(examples, caches, strict=True)]
+
+    def _shared_past(self, prompts: list[list[int]], tracing: bool) -> KeptPrefixes:
+        """Without this, each prompt of a batch would read the system message, which can have hundreds of tokens."""
+        prefix = self.read_shared_prefix(prompts, tracing)
+        return KeptPrefixes([len(prefix.tokens)], [prefix], self.engine.stamp)
 
     def _read_into(self, cache: SequenceCache, ids: list[int]) -> None:
         for _ in self.backend.read(cache, ids):
