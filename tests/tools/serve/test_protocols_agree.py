@@ -5,7 +5,7 @@ import logging
 from dataclasses import replace
 
 import pytest
-from clients import CLIENTS, REFUSALS, Answer, Anthropic, Chat, Ollama, Question, Responses, ollama
+from clients import CLIENTS, REFUSALS, Answer, Anthropic, Chat, Ollama, Question, Responses, anthropic, ollama
 from diffusion_lfm.tools.serve.access import Access
 from helpers import EOS, run
 from servers import CHAT, ENDLESS, backbone_text, chat_ids, openai, serve, text_of, tokenizer_with, until
@@ -113,6 +113,22 @@ def test_an_answer_that_is_sent_back_with_results_makes_the_same_prompt(agent):
     assert "<think>Two cities.</think>I look.<tool_call>" in prompts[0] and prompts[0].count("Sunny.") == 2
 
 
+@whole_and_streamed
+def test_anthropics_tool_runner_works_with_its_defaults(agent, stream):
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        """Tell the weather."""
+        return f"Sunny in {city}."
+
+    runner = Anthropic(agent).client.beta.messages.tool_runner(
+        model="any", messages=CHAT, tools=[weather], max_tokens=200, max_iterations=2, stream=stream
+    )
+    with agent.saying(WRITTEN_CALLS), agent.recording() as sequences:
+        runner.until_done()
+    first, second = (agent.server.preparer.tokenizer.decode(sequence.prompt) for sequence in sequences)
+    assert CHAT[0]["content"] in first and CHAT[0]["content"] in second and "Sunny in Rome." in second
+
+
 @every_client
 def test_a_schema_is_enforced(served, kind):
     schema = {"type": "object", "properties": {"a": {"const": 7}}, "required": ["a"], "additionalProperties": False}
@@ -128,6 +144,13 @@ def test_thinking_is_turned_on_and_off(agent, kind):
         prompt_of(agent, kind(agent), Question(thinking=on)).split("assistant\n")[1] for on in (None, True, False)
     ]
     assert [ending.strip() for ending in endings] == ["", "<think>", "<think></think>"]
+
+
+def test_a_chat_takes_each_providers_switch_for_thinking(agent):
+    for is_on, kind in ((True, "enabled"), (False, "disabled")):
+        expected = prompt_of(agent, Chat(agent), Question(thinking=is_on))
+        for switch in ({"think": is_on}, {"enable_thinking": is_on}, {"thinking": {"type": kind}}):
+            assert prompt_of(agent, Chat(agent), Question(sampling=switch)) == expected
 
 
 def test_a_last_turn_by_the_assistant_is_continued(served, lfm, tok):
@@ -307,12 +330,15 @@ def test_responses_gives_logprobs(served):
 
 OPENAI_HINTS = {"store": True, "metadata": {"a": 1}, "service_tier": "flex", "prompt_cache_retention": "24h"}
 HINTS = {
-    Chat: OPENAI_HINTS | {"cache_prompt": True, "keep_alive": -1, "verbosity": "low", "stream_options": {"new": 1}},
+    Chat: OPENAI_HINTS
+    | {"cache_prompt": True, "keep_alive": -1, "verbosity": "low", "stream_options": {"new": 1}}
+    | {"usage": {"include": True}, "echo": False, "ignore_eos": False, "min_tokens": 0, "best_of": 1, "n": 1.0},
     Responses: OPENAI_HINTS
     | {"include": ["reasoning.encrypted_content"], "text": {"verbosity": "low"}, "truncation": "auto"}
     | {"previous_response_id": None, "background": False, "reasoning": {"summary": "auto"}},
-    Anthropic: {"cache_control": {"type": "ephemeral"}, "service_tier": "auto", "output_config": {"effort": "low"}},
-    Ollama: {"num_ctx": 2048, "num_gpu": 0, "num_thread": 4, "repeat_last_n": 64, "temperature": None},
+    Anthropic: {"cache_control": {"type": "ephemeral"}, "service_tier": "auto", "output_config": {"effort": "low"}}
+    | {"mcp_servers": [], "fallbacks": "default"},
+    Ollama: {"num_ctx": 2048, "num_gpu": 0, "num_thread": 4, "repeat_last_n": 64.0, "temperature": None},
 }
 
 
@@ -339,6 +365,9 @@ REFUSED = [
     ("/v1/messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools.0.type"),
     ("/v1/messages", {"tool_choice": {"type": "tool"}}, "tool_choice: "),
     ("/v1/messages", {"mcp_servers": [{}]}, "mcp_servers"),
+    ("/v1/messages", {"thread": {"type": "continue", "previous_message_id": "1"}}, "thread: this server stores"),
+    ("/v1/chat/completions", {"ignore_eos": True}, "ignore_eos: "),
+    ("/v1/chat/completions", {"max_tokens": 1.5}, "max_tokens: "),
     ("/api/chat", {"options": {"mirostat": 2}}, "options.mirostat: "),
     ("/api/chat", {"options": {"top_a": 1}}, "options.top_a is not supported"),
     ("/api/generate", {"suffix": "end"}, "suffix: "),
@@ -355,13 +384,16 @@ def test_what_would_change_the_answer_is_refused_by_name(served):
         assert response.status_code == 400 and words in message_of(response), (route, fields)
 
 
-def test_a_history_may_hold_whatever_a_model_wrote(agent):
-    cut = '{"city": "Zu'
-    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": cut}}
+@pytest.mark.parametrize(
+    ("name", "cut"),
+    [("weather", '{"city": "Zu'), ("get weather!", '{"city": "Zu"}'), ("", r'{"city": "Zu\ud83d"}')],
+)
+def test_a_history_may_hold_whatever_a_model_wrote(agent, name, cut):
+    call = {"id": "1", "type": "function", "function": {"name": name, "arguments": cut}}
     histories = {
         Chat: [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1", "content": "Bad."}],
         Responses: [
-            {"type": "function_call", "call_id": "1", "name": "weather", "arguments": cut},
+            {"type": "function_call", "call_id": "1", "name": name, "arguments": cut},
             {"type": "function_call_output", "call_id": "1", "output": "Bad."},
         ],
     }

@@ -4,7 +4,7 @@ A body's parameter is read, or passes as a hint that can't change the answer, or
 a tool, unknown fields pass, since clients send back all that another server gave them.
 """
 
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -32,6 +32,11 @@ def refused(cure: str) -> AfterValidator:
         return value
 
     return AfterValidator(check)
+
+
+def _as_integer_if_whole(value: Any) -> Any:
+    """JSON has one kind of number, so 40.0 counts as 40."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _read_length(count: int) -> int | None:
@@ -64,17 +69,18 @@ class Object(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls_and_hints(cls, fields: Any) -> Any:
+    def _tidy(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        return {name: value for name, value in fields.items() if value is not None and name not in cls.hints}
+        kept = {name: value for name, value in fields.items() if value is not None and name not in cls.hints}
+        return {name: _as_integer_if_whole(value) for name, value in kept.items()}
 
 
 class SamplingFields(Object, extra="forbid"):
     """Clients pass these on to local servers in every protocol, whichever of them the protocol itself has."""
 
     seed: int | None = None
-    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_p: Fraction | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
     min_p: Fraction | None = None
@@ -144,6 +150,16 @@ def refuse_misplaced_schema(tool: Json, place: str) -> None:
         is_schema = isinstance(value, dict) and (name == "properties" or value.get("properties"))
         if is_schema and name != "output_schema":
             raise ValueError(f"{name} is not read. Give the schema of the arguments as {place}")
+
+
+class Thinking(Object):
+    """A chat template knows only whether to think, so there is no budget but max_tokens."""
+
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"]
+
+    @property
+    def is_on(self) -> bool:
+        return self.type != "disabled"
 
 
 Body = TypeVar("Body", bound=Object)

@@ -1,10 +1,11 @@
 """What the protocols share to make the turns of a conversation from their messages."""
 
-import json
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
+
+from pydantic_core import from_json
 
 from ..calls.base import ToolCall
 from ..request import Image, PastCall, Turn
@@ -33,8 +34,8 @@ def past_call(call_id: str | None, name: str, arguments: str | dict[str, Any]) -
     if isinstance(arguments, dict):
         return PastCall(call_id, ToolCall(name, arguments))
     try:
-        parsed = json.loads(arguments.strip() or "{}")
-    except (ValueError, RecursionError):
+        parsed = from_json(arguments.strip() or "{}", allow_inf_nan=False)
+    except ValueError:
         parsed = None
     if isinstance(parsed, dict):
         return PastCall(call_id, ToolCall(name, parsed))

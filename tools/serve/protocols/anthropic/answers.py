@@ -21,13 +21,17 @@ _ERROR_TYPES = {
 }
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
+NO_THREADS = "thread_unsupported_request"
+"""Anthropic's tool runner asks the server to store its conversation. Given this code, it sends it whole instead."""
+
 _SIGNATURE = "unsigned"
 """Nothing checks a thinking block's signature, but clients drop a block that has none."""
 
 
 def error_body(error: ApiError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+    details = {"details": {"error_code": error.code}} if error.code else {}
+    return {"type": "error", "error": {"type": kind, "message": str(error), **details}}
 
 
 class MessageWriter(Writer):

@@ -8,11 +8,12 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from ...calls.base import ToolCall
-from ...errors import blaming
+from ...errors import ApiError, blaming
 from ...request import Conversation, Function, Image, PastCall, Request, ToolChoice, Turn
-from ..bodies import MAX_TOOLS, Length, Name, Object, SamplingFields, ScopeFields, Stops
+from ..bodies import MAX_TOOLS, Length, Name, Object, SamplingFields, ScopeFields, Stops, Thinking, Unsupported
 from ..openai.requests import ResponseFormat
 from ..turns import Part, content_of, ends_in_open_answer, join_assistant_turns, lift_result_images
+from .answers import NO_THREADS
 
 _PARAM_NAMES = {"response_format": "output_config.format"}
 _MODES: dict[str, Literal["none", "auto", "required"]] = {
@@ -64,7 +65,7 @@ class Thought(Object):
 class ToolUse(Object):
     type: Literal["tool_use"]
     id: str | None = None
-    name: Name
+    name: str
     input: dict[str, Any] = {}
 
     def translate(self) -> PastCall:
@@ -125,12 +126,6 @@ class Choice(Object):
         return ToolChoice(_MODES[self.type], self.name, parallel=not (self.name or self.disable_parallel_tool_use))
 
 
-class Thinking(Object):
-    """A chat template knows only whether to think, so there is no budget but max_tokens."""
-
-    type: Literal["enabled", "disabled", "adaptive", "between_tools"]
-
-
 class OutputConfig(Object, extra="forbid"):
     hints = frozenset({"effort"})
     format: ResponseFormat | None = None
@@ -144,6 +139,7 @@ class MessagesBody(SamplingFields, ScopeFields):
     # A prompt is never edited to fit: one that is too long is refused.
     hints = frozenset(
         {"model", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics", "context_management"}
+        | {"billing_policy", "fallbacks", "fallback_credit_token", "server_timeout_minutes"}
     )
     messages: Annotated[list[Message], Field(min_length=1)]
     system: Annotated[list[Text], BeforeValidator(_as_blocks)] = []
@@ -157,8 +153,13 @@ class MessagesBody(SamplingFields, ScopeFields):
     output_format: ResponseFormat = ResponseFormat()  # Clients of the beta version give the format here.
     metadata: Metadata = Metadata()
     chat_template_kwargs: dict[str, Any] = {}
+    mcp_servers: Unsupported = None
+    thread: Any = None
 
     def translate(self) -> Request:
+        if self.thread:
+            message = "thread: this server stores nothing. Leave it out, and send the whole conversation."
+            raise ApiError(message, "thread", code=NO_THREADS)
         with blaming("output_config.format"):
             schema = (self.output_config.format or self.output_format).translate()
         user_ids = self.user_ids()
@@ -188,6 +189,6 @@ class MessagesBody(SamplingFields, ScopeFields):
             [tool.translate() for tool in self.tools],
             tool_choice,
             self.chat_template_kwargs,
-            thinking=self.thinking.type != "disabled" if self.thinking else None,
+            thinking=self.thinking.is_on if self.thinking else None,
             continues=ends_in_open_answer(turns),
         )

@@ -15,11 +15,11 @@ from ..bodies import (
     Alternatives,
     FunctionFields,
     Length,
-    Name,
     Object,
     SamplingFields,
     ScopeFields,
     Stops,
+    Thinking,
     Unsupported,
     as_list,
     refuse_misplaced_schema,
@@ -32,7 +32,8 @@ COMPLETION_TOKENS = 16
 HINTS = frozenset(
     {"model", "metadata", "store", "service_tier", "verbosity", "prediction"}
     | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
-    | {"cache_prompt", "id_slot", "timings_per_token", "keep_alive", "num_ctx"}  # These are llama.cpp's and Ollama's.
+    | {"cache_prompt", "id_slot", "timings_per_token", "return_progress"}  # These are llama.cpp's.
+    | {"keep_alive", "num_ctx", "request_id", "priority", "usage"}  # These are Ollama's, vLLM's and OpenRouter's.
 )
 
 TokenIds = Annotated[list[int], Field(min_length=1)]
@@ -40,7 +41,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class PastFunction(Object):
-    name: Name
+    name: str  # A model may have made it up.
     arguments: str | dict[str, Any] = ""
 
 
@@ -178,6 +179,10 @@ class CommonBody(SamplingFields, ScopeFields):
     n: Annotated[int, Field(ge=1, le=128)] = 1
     stop: Stops = []
     response_format: ResponseFormat = ResponseFormat()
+    # Clients of other servers send these with the values that change nothing.
+    best_of: Literal[1] = 1
+    ignore_eos: Unsupported = None
+    min_tokens: Unsupported = None
 
     def _common_fields(self) -> dict[str, Any]:
         """The fields of a `Request` that these parameters give."""
@@ -198,6 +203,10 @@ class ChatBody(CommonBody):
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
     reasoning: Reasoning = Reasoning()
+    thinking: Thinking | None = None
+    think: bool | None = None
+    enable_thinking: bool | None = None
+    echo: Unsupported = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
     chat_template_kwargs: dict[str, Any] = {}
@@ -208,13 +217,12 @@ class ChatBody(CommonBody):
             raise ApiError("top_logprobs needs logprobs=true.", "top_logprobs")
         with blaming("messages"):
             turns = lift_result_images(message.translate() for message in self.messages)
-        reasoning = Reasoning(effort=self.reasoning_effort) if self.reasoning_effort else self.reasoning
         conversation = Conversation(
             turns,
             self._functions(),
             self._tool_choice(),
             self.chat_template_kwargs,
-            thinking=reasoning.thinking,
+            thinking=self._thinking(),
             continues=self._continues(turns),
         )
         return Request(
@@ -223,6 +231,17 @@ class ChatBody(CommonBody):
             logprobs=self.top_logprobs if self.logprobs else None,
             **self._common_fields(),
         )
+
+    def _thinking(self) -> bool | None:
+        """Each provider has its own switch for reasoning. The first one that is set counts."""
+        switches = (
+            self.enable_thinking,
+            self.think,
+            self.thinking.is_on if self.thinking else None,
+            Reasoning(effort=self.reasoning_effort).thinking,
+            self.reasoning.thinking,
+        )
+        return next((is_on for is_on in switches if is_on is not None), None)
 
     def _continues(self, turns: list[Turn]) -> bool:
         last = self.messages[-1]
@@ -254,7 +273,6 @@ class CompletionBody(CommonBody):
     max_tokens: Length | Literal[0] = COMPLETION_TOKENS
     logprobs: Alternatives | None = None
     echo: bool = False
-    best_of: Literal[1] = 1
     suffix: Literal[""] = ""
 
     def translate(self) -> Request:

@@ -14,7 +14,6 @@ from ...bodies import (
     Alternatives,
     FunctionFields,
     Length,
-    Name,
     Object,
     SamplingFields,
     ScopeFields,
@@ -67,7 +66,7 @@ class ReasoningItem(Object):
 class CallItem(Object):
     type: Literal["function_call"]
     call_id: str | None = None
-    name: Name
+    name: str
     arguments: str | dict[str, Any] = ""
 
     def translate(self) -> Turn:
