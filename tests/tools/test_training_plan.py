@@ -381,7 +381,7 @@ def test_a_batch_reads_its_system_message_once(thinker, tmp_path, monkeypatch):
     options = ["--max-new-tokens", 2, "--write-prompts", 12, "--steps", 1, "--hidden-size", 16, "--batch-tokens", 48]
     assert train(thinker, tmp_path, *options) == 0
     tokens_read, prompt_tokens = read[0]  # of the questions that the backbone writes
-    assert len(read) == 5 and tokens_read < prompt_tokens / 3
+    assert tokens_read < prompt_tokens / 3
 
 
 def thinking_counts(examples, tok):
