@@ -129,7 +129,7 @@ class DiffusionLFMForCausalLM(DiffusionGenerationMixin, PreTrainedModel, Generat
         config.base_model_revision = source.hub.get("revision")
         config.drafter_name_or_path = drafter_name
         model = cls(config, source.model(**kwargs), additions.trained, additions.weights, source, drafter)
-        model.generation_config.update(**model._without_fixed_settings(generation_settings))
+        settings.apply_generation_settings(model.generation_config, model._without_fixed_settings(generation_settings))
         return model
 
     def save_pretrained(  # type: ignore[override]

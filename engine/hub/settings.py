@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from ..checks import choice, integer
-from ..decode.keywords import check_settings
+from ..decode.keywords import KEYWORDS, check_settings
 from .formats import check_format
 from .quantizer import PRECISIONS
 from .repository_files import find_file
@@ -54,6 +54,13 @@ def read_generation_settings(repository: str, hub: dict[str, Any], swapped: bool
     if swapped:
         settings = {name: value for name, value in settings.items() if name not in SPECIAL_IDS}
     return without_bookkeeping(settings)
+
+
+def apply_generation_settings(generation_config: Any, settings: dict[str, Any]) -> None:
+    """Set the entries that transformers knows, and our own options, which its `update` would drop."""
+    for name, value in generation_config.update(**settings).items():
+        if name in KEYWORDS:
+            setattr(generation_config, name, value)
 
 
 def without_bookkeeping(settings: dict[str, Any]) -> dict[str, Any]:

@@ -181,7 +181,8 @@ class _Answerer:
             "tokenised prompts": digest(self.prompts),
         }
         # Under an exact method the text is the backbone's alone, and the adapter may change.
-        if any(name in self.options or name == self.options.get("method") for name in ("steps", "threshold")):
+        options = self.defaults | self.options
+        if any(name in options or name == options.get("method") for name in ("steps", "threshold")):
             settings["adapter's weights"] = _adapter_fingerprint(self.model)
         return settings
 

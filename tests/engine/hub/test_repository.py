@@ -26,6 +26,20 @@ def test_reloaded_equals_original(every_model, tmp_path):
     assert len(new_tokens(load(tmp_path), max_new_tokens=None)) == 3
 
 
+@pytest.mark.parametrize(
+    "options", [{"temperature": 0.9, "do_sample": True, "seed": 3}, {"frequency_penalty": 2.0, "min_p": 0.1}]
+)
+def test_defaults_that_transformers_does_not_know_are_loaded_too(lfm, tmp_path, options):
+    lfm.save_pretrained(tmp_path)
+    model = load(tmp_path)
+    expected = new_tokens(model, **options)
+    assert expected != new_tokens(model)
+    for name, value in options.items():
+        setattr(model.generation_config, name, value)
+    model.save_pretrained(tmp_path)
+    assert new_tokens(load(tmp_path)) == expected
+
+
 def test_saving_spares_another_model(lfm, tmp_path):
     before = (save_backbone(tiny_backbone("llama"), tmp_path) / "config.json").read_bytes()
     with pytest.raises(OSError, match="another model"):
