@@ -30,10 +30,15 @@ MIN_CACHED_PARAMETERS = 8_000_000
 """With fewer weights, nothing takes long enough to be worth keeping."""
 UNUSED_DAYS = 30
 """An entry that was not used for this long is removed."""
+REPLACED_DAYS = 3
+"""An entry is removed after so few days if another of its kind and label is in use, as after an upgrade or a new
+download. It does not go at once, as two programs that share the folder may each need their own."""
 ABANDONED_DAYS = 1 / 24
 """A partial file that nothing was written to for this long was left by a killed process, and is removed."""
 SPARE_BYTES = 1 << 30
 """A large payload is only written if this much of the disk stays free."""
+DRAFTER_OF = "the drafter of "
+"""The label of a drafter's entry is this, and then that of its backbone."""
 _BEFORE_PRECISION = ", "
 _HAS_MODES = os.name == "posix"
 """Windows shows every file as open to all, and keeps it private by its folder's access list."""
@@ -69,7 +74,8 @@ def label_with(model: str, precision: object) -> str:
 
 
 def model_in(label: str) -> str:
-    """Return a label without its precision."""
+    """Return the name of the model that a label belongs to."""
+    label = label.removeprefix(DRAFTER_OF)
     return label.rpartition(_BEFORE_PRECISION)[0] or label
 
 
@@ -136,6 +142,10 @@ def entries() -> dict[str, list[Path]]:
     return files_by_entry
 
 
+def kind_of(name: str) -> str:
+    return name.partition("-")[0]
+
+
 def label_of(name: str) -> str:
     return str(_read_manifest(folder() / f"{name}.json").get("label", "unfinished, damaged or outdated"))
 
@@ -149,10 +159,21 @@ def idle_days(files: list[Path]) -> float:
     return (time.time() - last_use) / _SECONDS_A_DAY
 
 
+def _is_unused(name: str, days_by_entry: dict[str, float]) -> bool:
+    days = days_by_entry[name]
+    if days <= REPLACED_DAYS:
+        return False
+    recent = (other for other, idle in days_by_entry.items() if idle <= REPLACED_DAYS)
+    successors = (other for other in recent if kind_of(other) == kind_of(name) and label_of(other) == label_of(name))
+    return days > UNUSED_DAYS or any(successors)
+
+
 def tidy() -> None:
     """Remove unused entries and abandoned partial files, and make all other files of ours private."""
-    for files in entries().values():
-        unused = idle_days(files) > UNUSED_DAYS
+    files_by_entry = entries()
+    days_by_entry = {name: idle_days(files) for name, files in files_by_entry.items()}
+    for name, files in files_by_entry.items():
+        unused = _is_unused(name, days_by_entry)
         for file in files:
             with suppress(OSError):  # The disk is read-only, the file is another user's, or it is already gone.
                 if unused or (file.name.endswith(PARTIAL) and idle_days([file]) > ABANDONED_DAYS):

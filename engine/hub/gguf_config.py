@@ -27,9 +27,17 @@ _SAMPLING_KEYS = {
 }
 """For each key under general.sampling: its name in a generation config, its type, and its least and largest value."""
 _FLOAT32_DIGITS = 6
+_OTHER_CONTENTS = {
+    **dict.fromkeys(("mmproj", "projector", "clip", "clip-vision"), "an encoder of images or sound"),
+    "adapter": "a LoRA",
+    "controlvector": "a control vector",
+    "imatrix": "an importance matrix",
+}
+"""What a file that is no model holds, by its general.type or its general.architecture."""
 
 
 def read_config(header: Header) -> Any:
+    _check_is_model(header)
     name = header.get("general.architecture", str)
     architecture = _find_architecture(name)
     if not header.get(f"{name}.attention.causal", bool, True):
@@ -52,6 +60,16 @@ def read_sampling_settings(header: Header) -> dict[str, Any]:
     if "temperature" in settings:
         settings["do_sample"] = settings["temperature"] > 0
     return settings
+
+
+def _check_is_model(header: Header) -> None:
+    """Sound files of other kinds lie beside models, and among Ollama's blobs. Fetching one again would not help."""
+    for key in ("general.type", "general.architecture"):
+        content = _OTHER_CONTENTS.get(header.get(key, str, ""))
+        if content:
+            raise GGUFError(f"It holds {content}, and not a language model. Give the model's own GGUF file.")
+    if not header.tensors:
+        raise GGUFError("It has no weights, and at most a vocabulary. Give the model's own GGUF file.")
 
 
 def _find_architecture(name: str) -> Architecture:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..disk_cache import file_identity
+from ..spelling import keyword
 from .gguf_types import TensorType
 
 MAGIC = b"GGUF"
@@ -45,7 +46,7 @@ def damaged(cause: str) -> GGUFError:
 
 def unsupported(feature: str) -> GGUFError:
     return GGUFError(
-        f"It has {feature}, which is not read from GGUF. Give base_model= the model's safetensors instead."
+        f"It has {feature}, which is not read from GGUF. Give {keyword('base_model')} the model's safetensors instead."
     )
 
 

@@ -31,7 +31,7 @@ def download(name: str, hub: dict[str, Any]) -> Path:
     no_such_file = GGUFError(
         "There is no such file. Give its path, or on the Hub owner/repository/file.gguf or owner/repository:Q4_K_M."
     )
-    if name.count("/") < 2 or looks_like_path(name) or Path(name).parent.is_dir():
+    if name.count("/") < 2 or "://" in name or looks_like_path(name) or Path(name).parent.is_dir():
         raise no_such_file
     owner, repository_name, file_name = name.split("/", 2)
     repository = f"{owner}/{repository_name}"

@@ -8,11 +8,12 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from .gguf_file import MAGIC, GGUFError, first_split
+from .gguf_file import MAGIC, GGUFError, first_split, missing_split
 
 _SUFFIX = ".gguf"
 _TAGGED = re.compile(r"(?P<repository>.+):(?P<tag>[\w.-]+)")
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+# The Hub's pages put its host before the id, in the names that they give for Ollama.
+_HUB_ID = re.compile(r"(hf\.co/|huggingface\.co/)?(?P<id>\w[\w.-]*/\w[\w.-]*)")
 _NAMES_SHOWN = 40
 
 
@@ -43,35 +44,43 @@ def parse_tag(name: str | Path) -> Tagged | None:
     match = _TAGGED.fullmatch(str(name))
     if match is None or Path(name).expanduser().exists():
         return None
-    repository = match["repository"]
-    if _HUB_ID.fullmatch(repository) or Path(repository).expanduser().is_dir():
-        return Tagged(repository, match["tag"])
-    return None
+    if Path(match["repository"]).expanduser().is_dir():
+        return Tagged(match["repository"], match["tag"])
+    on_hub = _HUB_ID.fullmatch(match["repository"])
+    return Tagged(on_hub["id"], match["tag"]) if on_hub else None
 
 
 def model_files(files: Iterable[str]) -> list[str]:
-    """Select the files that start a language model. A vision encoder's file has "mmproj" in its name."""
-    return sorted(
-        file
-        for file in files
-        if has_gguf_suffix(file) and first_split(file) == file and "mmproj" not in PurePosixPath(file).name.lower()
-    )
+    """Name the file that starts each language model among these. It may be missing, if a later split is there."""
+    return sorted({first_split(file) for file in files if _may_be_model(PurePosixPath(file))})
 
 
-def choose_file(files: Iterable[str], tag: str) -> str:
-    """Return the one file that has the tag in its name or its folder's, in any case.
+def _may_be_model(file: PurePosixPath) -> bool:
+    """A vision encoder's file has "mmproj" in its name. Hidden files are such as macOS's ._name, or in a trash."""
+    is_hidden = any(part.startswith(".") for part in file.parts)
+    return has_gguf_suffix(file.name) and "mmproj" not in file.name.lower() and not is_hidden
 
-    The tag must be a whole word there, so that F16 does not pick BF16, nor Q4_K pick Q4_K_M.
+
+def has_tag(file: str, tag: str) -> bool:
+    """Whether the tag is in the file's name or its folder's, in any case.
+
+    It must be a whole word there, so that F16 does not pick BF16, nor Q4_K pick Q4_K_M.
     """
+    return re.search(rf"(^|[-._/]){re.escape(tag)}($|[-./])", file, re.IGNORECASE) is not None
+
+
+def choose_file(files: list[str], tag: str) -> str:
+    """Return the one model's file that has the tag."""
     models = model_files(files)
     if not models:
         raise GGUFError(f"It has no GGUF file of a language model. Leave out :{tag} to load its safetensors.")
-    word = re.compile(rf"(^|[-._/]){re.escape(tag)}($|[-./])", re.IGNORECASE)
-    matches = [file for file in models if word.search(file)]
+    matches = [file for file in models if has_tag(file, tag)]
     if not matches:
         raise GGUFError(f"None of its files is a {tag}. {how_to_choose(models)}")
     if len(matches) > 1:
         raise GGUFError(f"Several of its files are a {tag}. {how_to_choose(matches)}")
+    if matches[0] not in files:
+        raise missing_split(matches[0])
     return matches[0]
 
 

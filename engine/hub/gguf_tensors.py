@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers.utils.logging import tqdm
 
 from ..backends.native.build import working_kernels
-from ..disk_cache import MIN_CACHED_PARAMETERS, Entry, file_identity
+from ..disk_cache import MIN_CACHED_PARAMETERS, Entry, file_identity, label_with
 from ..extras import require
 from ..model.weight_formats import GGUF_FORMATS, Q8_0, WeightFormat
 from .gguf_file import Header, StoredTensor, damaged
@@ -56,7 +56,7 @@ def can_read(stored: StoredTensor) -> bool:
     return True
 
 
-def map_tensors(header: Header) -> dict[str, MappedTensor]:
+def map_tensors(header: Header, label: str) -> dict[str, MappedTensor]:
     """Give every tensor in a format that the engine runs. Each takes memory only while it is read."""
     files = {path: _map_file(path) for path in {stored.path for stored in header.tensors.values()}}
     mapped = {}
@@ -67,7 +67,7 @@ def map_tensors(header: Header) -> dict[str, MappedTensor]:
         else:
             to_convert[name] = stored
     if to_convert:
-        for name, blocks in _converted(to_convert, label=str(header.path)).items():
+        for name, blocks in _converted(to_convert, label).items():
             mapped[name] = MappedTensor(Q8_0, blocks)
     return mapped
 
@@ -104,7 +104,7 @@ def _converted(tensors: dict[str, StoredTensor], label: str) -> dict[str, Tensor
     if kernels is None:
         return dict(convert_all())
     files = sorted({file_identity(stored.path) for stored in tensors.values()})
-    entry = Entry("converted", f"{label}, {Q8_0.gguf_type}", files, sorted(tensors), _RECIPE)
+    entry = Entry("converted", label_with(label, Q8_0.gguf_type), files, sorted(tensors), _RECIPE)
     return cached_tensors(entry, kernels, size, convert_all)
 
 

@@ -9,6 +9,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
+from ..spelling import keyword
 from .gguf_file import GGUFError, Header, damaged
 from .gguf_special_tokens import TokenType, per_token, special_id, swallows_spaces, token_types
 
@@ -59,7 +60,8 @@ def read_tokenizer(header: Header, **options: Any) -> Any:
     else:
         raise GGUFError(
             f"Its tokenizer ({model[:40]}, {pre_name[:40]}) is not known. "
-            "Load the original model's with AutoTokenizer, and pass it to generate() as tokenizer=."
+            f"Give {keyword('base_model')} the model's safetensors instead. "
+            "In Python, you can also pass the original model's tokenizer to generate() as tokenizer=."
         )
     backend.add_tokens(_added_tokens(header))
     return PreTrainedTokenizerFast(tokenizer_object=backend, **_settings(header, adds_bos) | options)

@@ -34,8 +34,11 @@ class _Weight(NamedTuple):
         return (self.shape[0], self.shape[2]) if is_kernel else self.shape
 
 
-def read_model(header: Header, config: Any, **options: Any) -> Any:
-    """The model of a file and of its `read_config`. Its activations, norms, biases and convolutions are fp32."""
+def read_model(header: Header, config: Any, label: str, **options: Any) -> Any:
+    """The model of a file and of its `read_config`. Its activations, norms, biases and convolutions are fp32.
+
+    `label` names the model in the disk cache.
+    """
     architecture = find_architecture(config)
     assert architecture is not None and architecture.gguf is not None
     layout = architecture.gguf
@@ -43,7 +46,7 @@ def read_model(header: Header, config: Any, **options: Any) -> Any:
     needed = {name_in_file(weight.name, architecture, layout): weight for weight in _weights(model)}
     _check_tensors(header, needed, config.head_dim)
 
-    tensors = map_tensors(header)
+    tensors = map_tensors(header, label)
     weights: dict[str, Tensor | Blocks] = {}
     for stored_name, weight in needed.items():
         order = _deinterleaving_order(weight.shape[0], config.head_dim) if layout.interleaves(stored_name) else None
@@ -109,6 +112,9 @@ def _deinterleaving_order(rows: int, head_dim: int) -> Tensor:
 
 
 def _value(stored_name: str, tensor: MappedTensor, weight: _Weight, order: Tensor | None) -> Tensor | Blocks:
+    if stored_name.endswith("norm.weight") and not tensor.data.any():
+        # An unfinished download may have its full size, with zeros for what is missing. No trained norm is all zeros.
+        raise damaged(f"{stored_name} has only zeros, as in a download that has not finished")
     if tensor.format.quantized:
         return Blocks(tensor.format.name, tensor.data, weight.shape[-1], order=order)
     values = tensor.data if order is None else tensor.data[order]

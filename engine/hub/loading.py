@@ -125,6 +125,11 @@ class Source:
             )
         if not path.is_dir() and (looks_like_path(self.name) or len(path.parts) > 2):
             raise UnusableFileError("There is no such folder. Give its path, or on the Hub owner/repository.")
+        if not path.is_dir() and ":" in self.name:
+            raise UnusableFileError(
+                "A tag must follow a folder or a Hub id, as in owner/repository:Q4_K_M. "
+                "For one of Ollama's models, give the path that `ollama show --modelfile` prints after FROM."
+            )
 
     def whole_config(self) -> Any:
         """Return the backbone's config. A vision model's has the language model's inside it."""
@@ -267,7 +272,7 @@ class GGUFSource(Source):
             )
         refuse_unused(kwargs, "a GGUF file, which is used as it is")
         with self._reading() as header:
-            model = read_model(header, read_config(header), attn_implementation=attention)
+            model = read_model(header, read_config(header), self.name, attn_implementation=attention)
             for name, value in read_sampling_settings(header).items():
                 setattr(model.generation_config, name, value)
         model.name_or_path = self.name

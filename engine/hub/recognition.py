@@ -17,7 +17,8 @@ def is_repository(name: str | Path, **hub: Any) -> bool:
     path = Path(name).expanduser()
     if is_gguf(name):
         return False
-    if not path.is_dir() and (path.is_file() or looks_like_path(str(name)) or len(path.parts) > 2):
+    is_no_hub_id = looks_like_path(str(name)) or len(path.parts) > 2 or ":" in str(name)
+    if not path.is_dir() and (path.is_file() or is_no_hub_id):
         return False
     try:
         config_file = find_file(str(path if path.is_dir() else name), "config.json", hub)

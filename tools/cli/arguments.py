@@ -235,7 +235,7 @@ def _bench_serving_flags(parser: ArgumentParser) -> None:
 
 def _cache_flags(parser: ArgumentParser) -> None:
     parser.add_argument("action", nargs="?", choices=("list", "clear"), default="list", help="default: list")
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="only the entries whose label contains this")
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a name as for -m, a folder, or a part of a label")
 
 
 def _demo_flags(parser: ArgumentParser) -> None:

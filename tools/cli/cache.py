@@ -1,9 +1,13 @@
 """`diffusion-lfm cache`: listing or removing what is kept on disk between starts."""
 
 import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from ...engine import disk_cache
+from ...engine.hub.gguf_names import has_tag, parse_tag
 
 
 def run(clear: bool, model: str | None = None) -> int:
@@ -15,11 +19,11 @@ def run(clear: bool, model: str | None = None) -> int:
         if not labels:
             print(f"Nothing is kept for {model!r}. `diffusion-lfm cache` lists the names.", file=sys.stderr)
             return 1
-    megabytes = {name: sum(file.stat().st_size for file in entries[name]) / 1e6 for name in labels}
+    megabytes = {name: _megabytes(entries[name]) for name in labels}
     if clear:
         return _clear(megabytes)
     for name in sorted(labels, key=lambda name: (labels[name], name)):
-        kind = name.partition("-")[0]
+        kind = disk_cache.kind_of(name)
         days = disk_cache.idle_days(entries[name])
         print(f"{megabytes[name]:9.1f} MB  {kind:<11}  used {days:2.0f} days ago  {labels[name]}")
     print(f"{_total(megabytes)}, in {disk_cache.folder()}")
@@ -27,13 +31,51 @@ def run(clear: bool, model: str | None = None) -> int:
 
 
 def _of_model(labels: dict[str, str], model: str) -> dict[str, str]:
-    """Select the entries of the model that has just this name or path, or else those with it in their label."""
-    path = Path(model).expanduser()
-    spellings = {model, str(path.resolve()), str(path.parent.resolve() / path.name)}
-    exact = {name: label for name, label in labels.items() if spellings & {label, disk_cache.model_in(label)}}
-    if exact or not model:
-        return exact
-    return {name: label for name, label in labels.items() if model.lower() in label.lower()}
+    """Select the entries that a name stands for. Of the ways to read it, the strictest that finds any counts."""
+    if not model:
+        return {}
+    tagged = parse_tag(model)
+    readings: list[Callable[[str], bool]] = [partial(_is_named, model), partial(_lies_in, model)]
+    if tagged:
+        readings.append(partial(_lies_in, tagged.repository, tag=tagged.tag))
+    elif not _is_path(model):
+        readings.append(lambda label: model.lower() in label.lower())
+    for fits in readings:
+        selected = {name: label for name, label in labels.items() if fits(label)}
+        if selected:
+            return selected
+    return {}
+
+
+def _is_path(name: str) -> bool:
+    return name.startswith((".", "~")) or Path(name).is_absolute()
+
+
+def _spellings(name: str) -> set[str]:
+    """A label has a Hub id as it is, a folder's real path, or a file's name in its folder's real path."""
+    path = Path(name).expanduser()
+    return {name, str(path.resolve()), str(path.parent.resolve() / path.name)}
+
+
+def _is_named(model: str, label: str) -> bool:
+    return bool(_spellings(model) & {label, disk_cache.model_in(label)})
+
+
+def _lies_in(place: str, label: str, tag: str | None = None) -> bool:
+    """Whether the label's model is inside a folder or a Hub repository, and has the `tag` there if one is given."""
+    model = Path(disk_cache.model_in(label))
+    for folder in map(Path, _spellings(place)):
+        if folder.parts and folder in model.parents:
+            return tag is None or has_tag(model.relative_to(folder).as_posix(), tag)
+    return False
+
+
+def _megabytes(files: list[Path]) -> float:
+    size = 0
+    for file in files:
+        with suppress(FileNotFoundError):  # Another process has just finished or removed it.
+            size += file.stat().st_size
+    return size / 1e6
 
 
 def _clear(megabytes: dict[str, float]) -> int:

@@ -35,6 +35,8 @@ def file(tmp_path_factory):
         (lambda content: content[:10], "header goes on beyond byte 10"),
         (lambda content: content[:3000], "header goes on beyond byte 3000"),
         (lambda content: content[:-40], "ends at byte.*again"),
+        (lambda content: content[: len(content) // 2].ljust(len(content), b"\0"), "only zeros.*not finished"),
+        (lambda content: content[:8] + bytes(8) + content[16:], "no weights.*model's own GGUF file"),
         (lambda content: b"GGUF" + struct.pack(">I", 3) + content[8:], "little-endian"),
         (lambda content: content[:8] + struct.pack("<Q", 1 << 40) + content[16:], "claims 1099511627776 tensors"),
         (lambda content: content.replace(b"blk.0.attn_k.", b"blk.0.attn_v."), "comes twice"),
@@ -50,6 +52,9 @@ def test_damaged_bytes(file, tmp_path, change, message):
     ("changes", "message"),
     [
         ({"architecture": "phi3"}, "'phi3' and not one of lfm2.*safetensors"),
+        ({"architecture": "clip"}, "an encoder of images.*model's own GGUF file"),
+        ({"metadata": {"general.type": "adapter", "llama.block_count": None}}, "a LoRA, and not a language model"),
+        ({"metadata": {"general.type": "imatrix"}}, "an importance matrix"),
         ({"metadata": {"split.count": 3}}, "one of the 3 parts.*-00001-of-00003.gguf"),
         ({"metadata": {"llama.expert_count": 8}}, "llama.expert_count"),
         ({"metadata": {"llama.attention.sliding_window": 8}}, "llama.attention.sliding_window"),
@@ -97,7 +102,7 @@ def test_options_that_do_not_apply(file, options, message):
 
 
 def test_a_missing_file(file):
-    for name in (file.with_name("absent.gguf"), "absent.gguf", "org/absent.gguf"):
+    for name in (file.with_name("absent.gguf"), "absent.gguf", "org/absent.gguf", "https://localhost/a/b/c.gguf"):
         with pytest.raises(OSError, match="no such file"):
             load_gguf(name)
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from diffusion_lfm.engine import disk_cache
 from diffusion_lfm.engine.hub.gguf_file import GGUFError
-from diffusion_lfm.engine.hub.gguf_names import choose_file, is_gguf
+from diffusion_lfm.engine.hub.gguf_names import choose_file, is_gguf, parse_tag
 from diffusion_lfm.engine.hub.gguf_types import TensorType
 from diffusion_lfm.engine.hub.loading import Source
 from diffusion_lfm.engine.hub.recognition import is_repository
@@ -96,6 +96,9 @@ PUBLISHED = [
     "mmproj-Tiny-F32.gguf",
     "Tiny.Q4_K.gguf",
     "Tiny-Q4_K_M.gguf",
+    "._Tiny-Q4_K_M.gguf",
+    ".Trash/Tiny-Q4_K_M.gguf",
+    "Tiny-Q5_0-00002-of-00002.gguf",
     "Tiny-Q4_0_4_4.gguf",
     "tiny_q4_0.GGUF",
     "Tiny-UD-Q4_K_XL.gguf",
@@ -130,6 +133,7 @@ def test_a_tag_picks_one_file(tag, chosen):
     [
         (PUBLISHED, "Q6_K", "Several.*: Tiny-Q6_K.gguf, old/Tiny-Q6_K.gguf$"),
         (PUBLISHED, "F32", "None of its files is a F32.*Tiny-BF16.gguf"),
+        (PUBLISHED, "Q5_0", "Tiny-Q5_0-00001-of-00002.gguf is missing"),
         (PUBLISHED, "Q4", "None of its files"),
         (["model.safetensors"], "Q4_0", "no GGUF file.*Leave out :Q4_0"),
     ],
@@ -137,6 +141,14 @@ def test_a_tag_picks_one_file(tag, chosen):
 def test_a_tag_that_picks_none_or_several(files, tag, message):
     with pytest.raises(GGUFError, match=message):
         choose_file(files, tag)
+
+
+def test_names_as_ollama_has_them():
+    for host in ("", "hf.co/", "huggingface.co/"):
+        assert parse_tag(f"{host}owner/name:Q4_K_M") == ("owner/name", "Q4_K_M")
+    assert not is_repository("llama3.2:3b")
+    with pytest.raises(OSError, match="ollama show --modelfile"):
+        load_gguf("llama3.2:3b")
 
 
 def test_a_folder_of_files_takes_a_tag(file, tmp_path):

@@ -5,6 +5,7 @@ import stat
 
 import pytest
 import torch
+from diffusion_lfm.engine import disk_cache
 from diffusion_lfm.engine.hub import gguf_tensors
 from diffusion_lfm.engine.hub.gguf_file import Header, StoredTensor
 from diffusion_lfm.engine.hub.gguf_types import TensorType
@@ -36,7 +37,7 @@ def store(path, seed):
 
 
 def assert_reads(header, expected):
-    format, blocks = gguf_tensors.map_tensors(header)["matrix"]
+    format, blocks = gguf_tensors.map_tensors(header, "owner/name/a.gguf")["matrix"]
     torch.testing.assert_close(format.decode(blocks).flatten(1), expected, rtol=0, atol=expected.abs().max() / 250)
 
 
@@ -46,6 +47,7 @@ def test_a_conversion_is_kept_until_its_file_changes_or_it_is_damaged(tmp_path, 
         assert_reads(header, expected)
     assert len(conversions) == 1
     (payload,) = (tmp_path / "cache").glob("converted-*.bin")
+    assert disk_cache.label_of(payload.stem) == "owner/name/a.gguf, Q8_0"
     assert not payload.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO)
 
     payload.write_bytes(bytes(payload.stat().st_size))
