@@ -96,7 +96,7 @@ _ON_SAME_FILE = ["llama.cpp", "llama.cpp,flash_attention=false"]
 GGUF_SUITES = {
     "speed": [*_ON_SAME_FILE, "autoregressive", "speculative"],
     "plain": [*_ON_SAME_FILE, "autoregressive"],
-    # How far llama.cpp's other settings are from its first is the least that any other program can hope for.
+    # llama.cpp's other settings show how far it is from itself.
     "fidelity": [*_ON_SAME_FILE, "llama.cpp,token_by_token=true", "autoregressive"],
 }
 """These take the place of the suites of the same names when the model is a GGUF file, which every contender runs."""

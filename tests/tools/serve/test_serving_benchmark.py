@@ -1,29 +1,13 @@
 """The load generator, with a stand-in for llama.cpp's server."""
 
 import json
-import sys
 
 import pytest
+from benchmarking import stand_in_server
 from diffusion_lfm.tools.benchmarks.one_client import ROUTES, chat
 from diffusion_lfm.tools.benchmarks.server_process import complete
 from helpers import PROMPT, new_tokens
 from servers import CHAT, serve
-
-STAND_IN = f"""#!{sys.executable}
-import http.server, json, sys
-
-class Handler(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.send_response(200)
-        self.end_headers()
-
-    def do_POST(self):
-        asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.do_GET()
-        self.wfile.write(b'data: {{"usage": {{"completion_tokens": %d}}}}\\n\\n' % asked["max_tokens"])
-
-http.server.HTTPServer((sys.argv[-3], int(sys.argv[-1])), Handler).serve_forever()
-"""
 
 
 @pytest.fixture
@@ -54,8 +38,7 @@ def test_bad_arguments(cli, prompts):
 
 @pytest.mark.outside
 def test_both_servers_are_timed(cli, prompts, tmp_path):
-    (rival := tmp_path / "llama-server").write_text(STAND_IN)
-    rival.chmod(0o700)
+    rival = stand_in_server(tmp_path)
     flags = ["--clients", 2, "--repeats", 1, "--max-new-tokens", 8, "--llama-server", rival, "--gguf", prompts]
     table = cli("bench-serving", "--prompts", prompts, "--output", tmp_path, *flags).out
     report = json.loads((tmp_path / "serving.json").read_text())
