@@ -177,6 +177,7 @@ class Scheduler:
     def _open_cache(self, sequence: Sequence, context: list[int], known: list[SequenceCache]) -> SequenceCache:
         drafter = self.engine.drafter
         observed = bool(drafter and drafter.observes and sequence.options.method == "speculative")
+        self._finish_observing(known)
         return self.pool.open(
             context,
             known,
@@ -187,6 +188,11 @@ class Scheduler:
             scope=sequence.scope,
             message_ends=sequence.message_ends,
         )
+
+    def _finish_observing(self, caches: list[SequenceCache]) -> None:
+        """Have the drafter complete its keys in these caches, before another sequence may take a prefix of them."""
+        if self.engine.drafter:
+            self.engine.drafter.finish_observing(caches)
 
     def _has_room(self, sequence: Sequence, cache: SequenceCache, beside: list[Request]) -> bool:
         if not (self.budget and sequence.live):
@@ -288,6 +294,8 @@ class Scheduler:
         cache = sequence.cache
         self._running.remove(request)
         self._forget(request)
+        if cache and (request.keeps_cache or self.prefixes):
+            self._finish_observing([cache])
         if cache and request.keeps_cache:
             cache.trim()
         elif cache and cache.tokens and self.prefixes:

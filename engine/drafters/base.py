@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 
 from ..model.batch import ForwardOutput
+from ..model.cache import SequenceCache
 from .draft import Draft
 from .history import History
 from .pacing import DraftCosts, Ledger, Pacer
@@ -11,7 +12,7 @@ from .timing import Timings
 
 
 class Drafter(ABC):
-    """A drafter holds no state of a sequence. That lies in the cache or in a `History`, and is freed with it."""
+    """What a drafter knows of a sequence belongs to its cache or to a `History`, and is freed with it."""
 
     kind: str
     """The name that `stats["drafter"]` shows."""
@@ -40,6 +41,9 @@ class Drafter(ABC):
 
     def observe(self, output: ForwardOutput) -> None:  # noqa: B027
         """Look at a pass of the backbone, before it is committed."""
+
+    def finish_observing(self, caches: Sequence[SequenceCache]) -> None:  # noqa: B027
+        """Do what `observe` has put off for these caches, since others may now share their KV slots."""
 
     def history(self, sampled: bool, private: bool, scope: Hashable = None) -> History | None:
         """Start the history that all drafts of one sequence share, if this drafter needs one.

@@ -5,6 +5,7 @@ from heapq import heappop, heappush
 
 from ..backends.base import Backend
 from ..model.batch import ROOT, ForwardOutput
+from ..model.cache import SequenceCache
 from .base import Drafter
 from .draft import Draft, as_candidates
 from .history import TOP_TOKENS, History
@@ -41,6 +42,10 @@ class ContextDrafter(Drafter):
     def observe(self, output: ForwardOutput) -> None:
         if self.trained:
             self.trained.observe(output)
+
+    def finish_observing(self, caches: Sequence[SequenceCache]) -> None:
+        if self.trained:
+            self.trained.finish_observing(caches)
 
     def can_draft(self, draft: Draft) -> bool:
         return not self.trained or self.trained.can_draft(draft)

@@ -2,9 +2,12 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 
 from ..backends.native import abi
 from ..backends.native.backend import NativeBackend
@@ -15,7 +18,8 @@ from ..backends.native.rounding import round_matrix
 from ..backends.native.stack import NativeStack
 from ..disk_cache import MIN_CACHED_PARAMETERS, Entry
 from ..model.backbone import Backbone
-from ..model.batch import ForwardOutput
+from ..model.batch import Batch, ForwardOutput, Segment
+from ..model.cache import SequenceCache
 from ..model.description import Matrix, Projection, projection
 from ..model.quantized import Blocks
 from ..model.weight_formats import INT4, Q8_0, WeightFormat
@@ -25,6 +29,9 @@ from .pacing import Pacer
 
 MAX_BITS_FOR_INT4 = 6
 """Beside a backbone whose weights take fewer bits than this on average, a drafter is held in 4 bits."""
+DEFERRED_ROWS = 16
+"""While drafting pauses, the context is stored so many rows at a time. Row by row, reading the weights for that would
+slow plain decoding by 4%."""
 
 
 def drafter_format(backbone: Backbone, weights: int) -> WeightFormat | None:
@@ -93,6 +100,8 @@ class NativeBlockDrafter(BlockDrafter):
 
     def __init__(self, backend: NativeBackend, description: BlockDescription, identity: Any) -> None:
         super().__init__(backend, description)
+        # For each cache, the states of its last tokens by position, if they have yet to be stored.
+        self._deferred: WeakKeyDictionary[SequenceCache, dict[int, Tensor]] = WeakKeyDictionary()
         backbone = backend.backbone
         format = drafter_format(backbone, description.weights)
         entry = None
@@ -166,12 +175,40 @@ class NativeBlockDrafter(BlockDrafter):
             struct.confidence_bias = float(description.confidence.bias)
 
     def observe(self, output: ForwardOutput) -> None:
-        batch = self._body.describe(output.batch)
-        states = rows_for_c(output.states.flatten(1), self.struct.states_per_row * self._body.hidden)
-        expect("the number of rows", len(states), batch.rows)
-        self.backend.kernels.call("store_context", self.struct, batch, states.data_ptr())
+        batch = output.batch
+        caches = [segment.cache for segment in batch.segments]
+        # A sequence's first pass is never put off, since it makes the pool's stores, which a memory budget counts.
+        is_plain_step = len(output.states) == len(caches) and all(batch.starts)
+        if not is_plain_step or len(caches) >= DEFERRED_ROWS:
+            self.finish_observing(caches)
+            self._store_context(batch, output.states)
+            return
+        if sum(len(self._deferred.get(cache, ())) for cache in caches) >= DEFERRED_ROWS:
+            self.finish_observing(caches)
+        for cache, position, states in zip(caches, batch.starts, output.states, strict=True):
+            self._deferred.setdefault(cache, {})[position] = states
+
+    def finish_observing(self, caches: Sequence[SequenceCache]) -> None:
+        segments = []
+        states: list[Tensor] = []
+        for cache in caches:
+            deferred = self._deferred.pop(cache, None)
+            if deferred and cache.tokens:  # a cache that has been released has none
+                # This copy names the same KV slots, and ends where the deferred rows begin. Their ids are not read.
+                earlier_cache = replace(cache, tokens=cache.tokens[: min(deferred)])
+                segments.append(Segment(earlier_cache, [0] * len(deferred)))
+                states += deferred.values()
+        if segments:
+            self._store_context(self.backend.batch(segments), torch.stack(states))
+
+    def _store_context(self, batch: Batch, states: Tensor) -> None:
+        described = self._body.describe(batch)
+        states = rows_for_c(states.flatten(1), self.struct.states_per_row * self._body.hidden)
+        expect("the number of rows", len(states), described.rows)
+        self.backend.kernels.call("store_context", self.struct, described, states.data_ptr())
 
     def grow(self, drafts: Sequence[Draft], pacer: Pacer) -> None:
+        self.finish_observing([draft.cache for draft in drafts])
         batch = self._body.describe(self.canvases(drafts))
         blocks = (abi.Block * len(drafts))()
         picks = [(abi.BlockPick * self.positions)() for _ in drafts]

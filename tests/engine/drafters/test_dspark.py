@@ -4,7 +4,7 @@ import json
 import math
 import shutil
 from dataclasses import replace
-from itertools import takewhile
+from itertools import count, takewhile
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +13,9 @@ import torch.nn.functional as F
 from diffusion_lfm.engine.backends.native.abi import Format
 from diffusion_lfm.engine.backends.native.rounding import round_matrix
 from diffusion_lfm.engine.backends.torch_backend import TorchBackend
+from diffusion_lfm.engine.decode.options import Options
+from diffusion_lfm.engine.decode.scheduler import Scheduler
+from diffusion_lfm.engine.decode.sequence import Sequence
 from diffusion_lfm.engine.drafters import native_dspark
 from diffusion_lfm.engine.drafters.draft import Draft, as_candidates
 from diffusion_lfm.engine.drafters.judging import SHORTLIST, Noise
@@ -138,6 +141,48 @@ def test_a_prefix_that_the_drafter_never_saw_is_read_again():
         first = run(model, method=method, max_new_tokens=4, suppress_tokens=[EOS])
         again = run(model, [*first.sequences[0].tolist(), 7], past_key_values=first.past_key_values)
         assert again.stats["prefill_tokens"] == read
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("name", ["liquid", "dflash_window"])
+def test_a_context_that_is_stored_late_gives_the_same_drafts(name, monkeypatch):
+    """Drafting mostly pauses. A second request takes a prefix from the first while that runs, and a third after it."""
+    engine, store = with_drafter(DRAFTERS / name).engine(), native_dspark.NativeBlockDrafter._store_context
+
+    def drafts_and_stores(deferred_rows):
+        blocks, stores, rounds = [], [], count(1)
+        monkeypatch.setattr(native_dspark, "DEFERRED_ROWS", deferred_rows)
+        monkeypatch.setattr(Pacer, "should_draft", lambda *_: next(rounds) % 21 == 0)
+        monkeypatch.setattr(Pacer, "floor", lambda *_: 0.0)
+        monkeypatch.setattr(Pacer, "choose_cut", lambda *_: math.inf)
+        monkeypatch.setattr(Draft, "follow", lambda self, block: blocks.append(block))
+        monkeypatch.setattr(type(engine.drafter.trained), "_store_context", lambda *args: stores.append(store(*args)))
+        scheduler = Scheduler(engine)
+        options = Options("speculative", block_size=4, steps=1, temperature=(0.0,), max_new_tokens=45)
+
+        def start(prompt, cache=None, keep_cache=True):
+            sequence = Sequence(prompt, options, options.sampler(seed=0, stream=0))
+            sequence.cache = cache
+            scheduler.add(sequence, keep_cache=keep_cache)
+            return sequence
+
+        first = start(PROMPT, keep_cache=False)
+        for _ in range(10):
+            scheduler.step()
+        second = start(first.context())
+        for _ in range(5):
+            scheduler.step()
+        scheduler.abort(first)
+        while scheduler.busy:
+            scheduler.step()
+        third = start([*second.context(), 9], second.cache)
+        while scheduler.busy:
+            scheduler.step()
+        assert second.reused > len(PROMPT) and third.reused > second.reused + 40
+        return blocks, len(stores)
+
+    (at_once, every_pass), (late, seldom) = drafts_and_stores(1), drafts_and_stores(16)
+    assert late == at_once and len(late) >= 4 and all(late) and seldom < every_pass / 4
 
 
 def test_a_saved_repository_remembers_its_drafter(tmp_path):
