@@ -16,7 +16,7 @@ from ..backends.native.kernels import own_the_cores, rows_for_c
 from ..backends.native.packer import Packer
 from ..backends.native.rounding import round_matrix
 from ..backends.native.stack import NativeStack
-from ..disk_cache import MIN_CACHED_PARAMETERS, Entry
+from ..disk_cache import DRAFTER_OF, MIN_CACHED_PARAMETERS, Entry
 from ..model.backbone import Backbone
 from ..model.batch import Batch, ForwardOutput, Segment
 from ..model.cache import SequenceCache
@@ -107,7 +107,7 @@ class NativeBlockDrafter(BlockDrafter):
         entry = None
         if format and backbone.label:
             key = backend.identity, identity, format.name, len(description.tokens)
-            entry = Entry("packed", f"the drafter of {backbone.label}", *key)
+            entry = Entry("packed", DRAFTER_OF + backbone.label, *key)
         self.struct = abi.BlockDrafter(
             block_size=description.block_size, first_position=description.first_position, max_odds=MAX_ODDS
         )

@@ -170,8 +170,7 @@ def test_a_context_that_is_stored_late_gives_the_same_drafts(name, monkeypatch):
         for _ in range(10):
             scheduler.step()
         second = start(first.context())
-        for _ in range(5):
-            scheduler.step()
+        scheduler.step()
         scheduler.abort(first)
         while scheduler.busy:
             scheduler.step()
