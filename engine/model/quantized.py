@@ -69,12 +69,15 @@ class Blocks(nn.Module):
     def forward(self, x: Tensor, expert: int | None = None) -> Tensor:
         """Multiply [..., inputs] to [..., outputs], computing in fp32."""
         scaled = x.float() if self.gain is None else x.float() * self.gain
-        rounded = round_inputs(scaled)
+        return self.multiply(round_inputs(scaled), expert).to(x.dtype)
+
+    def multiply(self, x: Tensor, expert: int | None = None) -> Tensor:
+        """Multiply fp32 inputs as they are, without the gain or any rounding. The rows are decoded in pieces."""
         step = max(PIECE // self.inputs, 1)
         products = []
         for first in range(0, self.shape[-2], step):
-            products.append(rounded @ self.dense(slice(first, first + step), expert).mT)
-        return torch.cat(products, dim=-1).to(x.dtype)
+            products.append(x @ self.dense(slice(first, first + step), expert).mT)
+        return torch.cat(products, dim=-1)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Follow `to()` to another device, but never to another dtype."""

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...engine.model.quantized import PIECE, Blocks
+from ...engine.model.quantized import Blocks
 from ..chat import answer_batch
 from ..console import progress
 from .contenders import Case, parse
@@ -85,23 +85,17 @@ def _is_llama_cpp(spec: str) -> bool:
 
 
 def _reference(model: Any, load: Loader) -> Logits:
+    """A GGUF file's reference does not round its inputs to 8 bits, as both we and llama.cpp do."""
     if source_file(model):
         backbone = load(None).backbone  # This copy is changed, and shares the mapped file with the others.
         for module in backbone.modules():
             if isinstance(module, Blocks):
-                module.forward = partial(_unrounded_product, module)  # type: ignore[method-assign]
+                module.forward = module.multiply  # type: ignore[method-assign]
         return partial(_forward, backbone)
     is_native = model.device.type == "cpu" and model.engine().backend.name == "compiled"
     if model.dtype != torch.float32 and not is_native:
         raise ValueError(f"The fidelity suite needs a reference in fp32, not {model.dtype}. Pass --dtype float32.")
     return partial(answer_logits, model)
-
-
-def _unrounded_product(matrix: Blocks, x: Tensor, expert: int | None = None) -> Tensor:
-    """Multiply as `Blocks` does, but without rounding `x` to 8 bits first, as both we and llama.cpp do."""
-    step = max(PIECE // matrix.inputs, 1)
-    pieces = (matrix.dense(slice(first, first + step), expert) for first in range(0, matrix.shape[-2], step))
-    return torch.cat([x @ piece.mT for piece in pieces], dim=-1)
 
 
 def _greedy_answers(model: Any, prompts: list[list[int]], max_new_tokens: int) -> list[list[int]]:
