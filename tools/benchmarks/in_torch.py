@@ -16,6 +16,7 @@ from ...engine.structure.schemas import compile_schema
 from ...engine.structure.vocabulary import Vocabulary
 from ..chat import answer_batch, eos_ids, pad_left
 from .contenders import Case, Contender, Result, parse
+from .models import forget_answers
 from .passes import passes_contender
 from .sizes import decoder_bytes
 
@@ -45,8 +46,8 @@ class Ours:
         model = self.model
         options: dict[str, Any] = {"max_new_tokens": case.max_new_tokens, "json_schema": case.schema}
         options |= {**case.pixels, **case.sampling, **self.options}
-        if case.sampling:
-            self._forget_greedy_answer()
+        if case.sampling:  # It repeats a greedy case's prompt.
+            forget_answers(self.model, self.options.get("compile"), self.options.get("use_cache", True))
         result = Result()
         if self.method == "rollouts":
             output = model.rollouts(**pad_left(case.prompts), fork_at=case.fork_at, **options)
@@ -63,12 +64,6 @@ class Ours:
         is_packed = stats["path"] == "compiled"
         result.weight_bytes = model.get_memory_footprint() if is_packed else decoder_bytes(model.backbone)
         return result
-
-    def _forget_greedy_answer(self) -> None:
-        """A sampled case repeats a greedy one's prompt, whose answer would flatter the drafts."""
-        drafter = self.model.engine(self.options.get("use_cache", True), self.options.get("compile")).drafter
-        if drafter:
-            drafter.forget()
 
 
 class Transformers:

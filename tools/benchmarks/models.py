@@ -46,6 +46,13 @@ def source_file(model: Any) -> Path | None:
     return model.source.file if isinstance(model.source, GGUFSource) else None
 
 
+def forget_answers(model: Any, compiled: bool | None, use_cache: bool = True) -> None:
+    """Empty the draft memory, since an earlier answer to the same prompt would flatter the drafts."""
+    drafter = model.engine(use_cache, compiled).drafter
+    if drafter:
+        drafter.forget()
+
+
 def held_model(model: Any, quantize: str | None) -> Any:
     return model.quantize(quantize) if quantize else model
 

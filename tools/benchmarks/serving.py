@@ -24,6 +24,7 @@ from ..console import tell
 from ..records import read_records
 from ..summary import describe_model
 from .machine import describe
+from .models import forget_answers
 from .one_client import GENERATE, Speeds, speeds_in_turns
 from .report import markdown
 from .server_process import complete, running_server
@@ -87,7 +88,7 @@ def _measure(args: Namespace, model: Any, prompts: list[list[int]], commands: di
 
     runs: Measurements = defaultdict(lambda: defaultdict(list))
     for _ in range(args.repeats):
-        _forget_answers(model, args.compile)
+        forget_answers(model, args.compile)  # The servers forget too, by starting anew.
         runs[_throughput_row(1)][GENERATE].append(_throughput(generate, prompts, 1))
         for clients in args.clients:
             for name, command in commands.items():
@@ -105,16 +106,9 @@ def _measure_in_turns(args: Namespace, model: Any, conversations: list[Messages]
     def generate(messages: Messages) -> int:
         return _generate(model, args.max_new_tokens, args.compile, prompt_ids(model.default_tokenizer(), messages))
 
-    _forget_answers(model, args.compile)
+    forget_answers(model, args.compile)
     with running_server(command) as port:
         return speeds_in_turns(generate, port, conversations, args.max_new_tokens)
-
-
-def _forget_answers(model: Any, compiled: bool | None) -> None:
-    """Empty the draft memory. The servers forget too, by starting anew."""
-    drafter = model.engine(compile=compiled).drafter
-    if drafter:
-        drafter.forget()
 
 
 def _our_command(args: Namespace, loading: dict[str, Any]) -> list[str]:
