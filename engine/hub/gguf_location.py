@@ -8,7 +8,8 @@ from huggingface_hub import HfApi, is_offline_mode, snapshot_download
 
 from .gguf_file import GGUFError, check_first_split, missing_split, split_names
 from .gguf_names import Tagged, choose_file, how_to_choose, model_files
-from .repository_files import find_file, looks_like_path
+from .paths import looks_like_path
+from .repository_files import find_file
 
 
 def resolve_tag(tagged: Tagged, hub: dict[str, Any]) -> str:

@@ -26,9 +26,10 @@ from .gguf_tokenizer import read_tokenizer
 from .gguf_weights import read_model
 from .load_options import SHARED_HUB_OPTIONS, allows_cpu_only, refuse_unused, take_dtype
 from .lora import LORA_CONFIG, Lora
+from .paths import looks_like_path
 from .quantizer import check_quantizable
 from .recognition import is_repository
-from .repository_files import UnusableFileError, find_file, looks_like_path, weight_files
+from .repository_files import UnusableFileError, find_file, weight_files
 from .tokenizer import load_processor, load_tokenizer
 
 _GGUF_STAMP = "gguf:"

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from .gguf_names import is_gguf
-from .repository_files import UnusableFileError, find_file, looks_like_path, read_json
+from .paths import looks_like_path
+from .repository_files import UnusableFileError, find_file, read_json
 
 MODEL_TYPE = "diffusion_lfm"
 

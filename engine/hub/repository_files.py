@@ -19,11 +19,6 @@ class UnusableFileError(OSError):
     """A file's content is wrong, so neither the network nor a token is to blame."""
 
 
-def looks_like_path(name: str) -> bool:
-    """Whether a name can't be a Hub id, because it starts as only a path does."""
-    return name.startswith(("/", ".", "~")) or Path(name).is_absolute()
-
-
 def find_file(repository: str, name: str, hub: dict[str, Any]) -> Path | None:
     """Return the local path of a repository's file, or None if it has no such file. `hub` has the Hub's options."""
     if not Path(repository).is_dir():

@@ -41,7 +41,7 @@ def test_a_sampling_flag_reaches_generate(cli, lfm, tok, name):
 
 
 def test_help_does_not_wait_for_torch():
-    python("-c", "import sys, diffusion_lfm.tools.cli.main; assert 'torch' not in sys.modules")
+    python("-c", "import sys, diffusion_lfm.tools.cli.main; assert not {'torch', 'numpy'} & set(sys.modules)")
 
 
 def test_show_steps_draws_on_stderr(cli):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ...engine import disk_cache
 from ...engine.hub.gguf_names import has_tag, parse_tag
+from ...engine.hub.paths import looks_like_path
 
 
 def run(clear: bool, model: str | None = None) -> int:
@@ -38,17 +39,13 @@ def _of_model(labels: dict[str, str], model: str) -> dict[str, str]:
     readings: list[Callable[[str], bool]] = [partial(_is_named, model), partial(_lies_in, model)]
     if tagged:
         readings.append(partial(_lies_in, tagged.repository, tag=tagged.tag))
-    elif not _is_path(model):
+    elif not looks_like_path(model):
         readings.append(lambda label: model.lower() in label.lower())
     for fits in readings:
         selected = {name: label for name, label in labels.items() if fits(label)}
         if selected:
             return selected
     return {}
-
-
-def _is_path(name: str) -> bool:
-    return name.startswith((".", "~")) or Path(name).is_absolute()
 
 
 def _spellings(name: str) -> set[str]:

@@ -6,7 +6,6 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 
-from . import cache
 from .arguments import build_parser, command_parser
 from .messages import flags_by_argument, showing_messages
 from .streams import write_utf8
@@ -42,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(args: Namespace) -> int:
     """Call `run` in the module that is named after the command. It may return an exit status."""
     if args.command == "cache":
+        from . import cache
+
         return cache.run(clear=args.action == "clear", model=args.model)
     from .threads import use_threads
 
