@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
+from .answers import answer_grammar
 from .base import Guide
 from .document import subschemas
 from .grammar import Grammar
 from .scaffold_guide import ScaffoldGuide
-from .schemas import compile_schema, read_schema, satisfies, schema_doubts
+from .schemas import read_schema, satisfies, schema_doubts
 from .vocabulary import Vocabulary
 
 
@@ -31,7 +32,7 @@ class SchemaGuide(Guide):
     """Keeps the text to JSON that satisfies a schema."""
 
     def __init__(self, schema: dict[str, Any], tokenizer: Any, eos: tuple[int, ...], vocab_size: int) -> None:
-        source = compile_schema(schema)
+        source = answer_grammar(schema)
         self.schema = schema
         self.eos = eos
         self.grammar = Grammar(Vocabulary.of(tokenizer, vocab_size, eos), source, is_json=True)

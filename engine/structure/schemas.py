@@ -78,17 +78,17 @@ def _serialise(schema: Any) -> bytes:
 
 def compile_schema(schema: dict[str, Any]) -> str:
     """Return the grammar for a schema from `read_schema`. If it has none, a ValueError names the keyword at fault."""
-    with schema_scope(_scope_of(schema)):
+    with schema_scope(scope_of(schema)):
         return _checked_grammar(json.dumps(schema))
 
 
 def schema_doubts(schema: dict[str, Any]) -> list[str]:
     """Return messages about the keywords that constrain nothing, such as misspelt ones."""
-    with schema_scope(_scope_of(schema)):
+    with schema_scope(scope_of(schema)):
         return doubts(Document.of(json.dumps(schema)))
 
 
-def _scope_of(schema: dict[str, Any]) -> Hashable:
+def scope_of(schema: dict[str, Any]) -> Hashable:
     """A result is checked later, and perhaps on another thread, so a schema carries its scope along."""
     return schema.scope if isinstance(schema, Schema) else present_scope.get()
 
@@ -100,7 +100,7 @@ def _checked_grammar(text: str) -> str:
 
 def schema_faults(value: Any, schema: dict[str, Any]) -> list[Any]:
     """Return the errors that the `jsonschema` package finds in a value."""
-    with schema_scope(_scope_of(schema)):
+    with schema_scope(scope_of(schema)):
         document = Document.of(json.dumps(schema))
         return Checker(document).faults(value, document.root)
 

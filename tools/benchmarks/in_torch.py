@@ -11,8 +11,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from ...engine.structure.answers import answer_grammar
 from ...engine.structure.grammar import Grammar
-from ...engine.structure.schemas import compile_schema
 from ...engine.structure.vocabulary import Vocabulary
 from ..chat import answer_batch, eos_ids, pad_left
 from .contenders import Case, Contender, Result, parse
@@ -158,7 +158,7 @@ def _cut_after_eos(new_tokens: Tensor, model: Any) -> list[list[int]]:
 
 def _grammar_processor(model: Any, schema: dict[str, Any]) -> Callable[[Tensor, Tensor], Tensor]:
     vocabulary = Vocabulary.of(model.default_tokenizer(), model.limits.vocab_size, tuple(eos_ids(model)))
-    grammar = Grammar(vocabulary, compile_schema(schema), is_json=True)
+    grammar = Grammar(vocabulary, answer_grammar(schema), is_json=True)
     has_picked = False
 
     def process(ids: Tensor, scores: Tensor) -> Tensor:

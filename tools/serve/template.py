@@ -10,8 +10,9 @@ from typing import Any
 
 from ...engine.prompts.control_tokens import trusted
 from ...engine.prompts.conversation import continuation_ids, prompt_ids, unfinished_reasoning
+from ...engine.structure.values import to_json
 from ..chat import Messages
-from .calls.base import Syntax, ToolCall, WrittenCall, to_json
+from .calls.base import Syntax, ToolCall, WrittenCall
 from .calls.python_strings import escaped_if_needed
 from .calls.python_syntax import PythonSyntax, are_keywords
 from .errors import ApiError, blaming

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
+from ...engine.structure.lark import fault_in
 from ...engine.structure.matchers import byte_tokenizer, make_matcher
 from ...engine.structure.schemas import read_schema, schema_faults
 from ...engine.structure.scopes import present_scope
 from .calls.base import CallGrammar, Schemas, Syntax, ToolCall
-from .calls.lark import fault_in
 from .calls.loosening import enforceable, outline, with_nulls
 from .errors import ApiError, blaming
 from .request import Conversation, Function

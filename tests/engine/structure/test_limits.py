@@ -84,6 +84,19 @@ def test_what_is_under_the_limits_decodes(tok):
         assert answers(tok, schema, count=1)
 
 
+def test_exponents_narrow_no_limit(tok):
+    def bounded(maximum):
+        return {"type": "number", "maximum": maximum}
+
+    many_bounds = {"type": "object", "properties": {str(i): bounded(i) for i in range(2000)}}
+    many_alternatives = {"allOf": [{"anyOf": [bounded(i + j) for i in range(17)]} for j in range(3)]}
+    deep = chain(490, array) | {"minimum": 0}
+    wide = optional(2000) | {"additionalProperties": bounded(1)}
+    for schema in (many_bounds, many_alternatives, deep, wide):
+        with within(10):
+            assert answers(tok, schema, count=1)
+
+
 @pytest.mark.parametrize("rule", [{"minLength": 200}, {"minLength": 10**9}, {"pattern": "^.*xyz$"}], ids=str)
 def test_an_ending_out_of_reach_costs_little(tok, rule):
     guide = guide_for(tok, {"type": "string", **rule})

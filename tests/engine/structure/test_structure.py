@@ -224,6 +224,6 @@ def test_a_closing_is_found_where_a_greedy_one_would_loop(lfm, tok, schema):
 
 def test_what_the_grammar_lets_through_wrongly_is_not_complete(lfm, monkeypatch):
     monkeypatch.setattr(
-        "diffusion_lfm.engine.structure.guides.compile_schema", lambda schema: schemas.compile_schema({"const": 1})
+        "diffusion_lfm.engine.structure.guides.answer_grammar", lambda schema: schemas.compile_schema({"const": 1})
     )
     assert run(lfm, json_schema={"const": 2}).finish_reasons == ["invalid"]

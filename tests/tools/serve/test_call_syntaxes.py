@@ -244,6 +244,7 @@ RULES = [
     ({"type": "integer", "enum": [1, True, 5, "a"], "maximum": 3}, [1, True, 5, "a"]),
     ({"type": "number", "exclusiveMinimum": 0, "maximum": 1}, [1e-05, 2.5e-12, -1e-05, 1e16, 0, 0.5, 2]),
     ({"type": "number", "minimum": -1e-06}, [-1.5e-07, -1.5e-06, 1e-05, 6.02e23]),
+    ({"type": "number", "minimum": 0, "maximum": 5e-05}, [2.5e-05, 5e-05, 5.5e-05, 6e-05]),
     ({"type": "number", "multipleOf": 0.5}, [1.5, 1e-05]),
     ({"type": "object", "patternProperties": {"^a": {}}, "additionalProperties": False}, [{"ab": 1}, {"b": 1}]),
     ({"oneOf": [object_of("x", x={"const": 1}), object_of("x", x={"const": [2]})]}, [{"x": 1}, {"x": [2]}, {"x": 2}]),

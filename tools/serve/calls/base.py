@@ -3,7 +3,6 @@
 The text that is read has passed the grammar, so reading it takes only a JSON decoder. Nothing is ever evaluated.
 """
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -62,7 +61,3 @@ class Syntax(ABC):
 
     def with_markers(self, line: str) -> str:
         return self.opening + line + self.closing
-
-
-def to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -9,10 +9,11 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from .base import CallGrammar, Schemas, Syntax, ToolCall, WrittenCall, to_json
-from .lark import literal
+from ....engine.structure.lark import literal
+from ....engine.structure.values import to_json
+from .base import CallGrammar, Schemas, Syntax, ToolCall, WrittenCall
 from .scanners import CallScanner
-from .values import ValueRules, function_rules
+from .values import ArgumentRules, function_rules
 
 _BEFORE_NAME = '{"name": "'
 
@@ -30,7 +31,7 @@ class JsonSyntax(Syntax):
         self.padding = padding
 
     def grammar(self, schemas: Schemas, parallel: bool) -> CallGrammar:
-        functions = function_rules(schemas, ValueRules, self._name_and_key)
+        functions = function_rules(schemas, ArgumentRules, self._name_and_key)
         scanner = CallScanner(functions.required_keys)
         if not self.has_marker:
             scanner.feed(self.opening.encode())  # Such an opening ends inside a string.

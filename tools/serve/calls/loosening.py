@@ -6,7 +6,7 @@ from typing import Any
 from ....engine.structure.compiler import compile_document
 from ....engine.structure.document import Document
 from ....engine.structure.scopes import cached_in_scope
-from .shapes import NUMBER_RULES, STRING_RULES
+from ....engine.structure.shapes import NUMBER_RULES, STRING_RULES
 
 _MAPS_OF_SCHEMAS = ("properties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf")

@@ -5,12 +5,11 @@ Beyond what Python takes, a string may hold raw newlines, and its own quote wher
 
 import re
 
-from .base import to_json
-from .lark import literal
+from ....engine.structure.lark import literal
+from ....engine.structure.shapes import Shape
+from ....engine.structure.values import UNICODE_ESCAPE, to_json
 from .scanners import DELIMITERS
-from .shapes import Shape
 from .strings import Alphabet, string_regex
-from .values import UNICODE_ESCAPE
 
 QUOTES = "'\""
 

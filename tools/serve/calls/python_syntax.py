@@ -10,12 +10,13 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from .base import CallGrammar, Schemas, Syntax, ToolCall, WrittenCall, to_json
-from .lark import either, fault_in, in_turn, literal
+from ....engine.structure.lark import either, fault_in, in_turn, literal
+from ....engine.structure.shapes import STRING_RULES, Shape
+from ....engine.structure.values import to_json
+from .base import CallGrammar, Schemas, Syntax, ToolCall, WrittenCall
 from .python_strings import ANY_STRING, QUOTES, quoted_string, read_string, string_spellings
 from .scanners import QUOTED, CallScanner
-from .shapes import STRING_RULES, Shape
-from .values import Layout, ValueRules, function_rules
+from .values import ArgumentRules, Layout, function_rules
 
 _KEYWORD = re.compile(r"""(?! )[^='"\\,()[\]{}<>*\n]+""")
 _ANY_KEYWORD = r"/[\p{L}_$@][\p{L}\p{N}_$@.-]*=/"
@@ -60,7 +61,7 @@ def are_keywords(names: Iterable[str]) -> bool:
     return all(map(_KEYWORD.fullmatch, names))
 
 
-class _PythonRules(ValueRules):
+class _PythonRules(ArgumentRules):
     any_string = ANY_STRING
 
     def arguments(self, shape: Shape) -> str | None:

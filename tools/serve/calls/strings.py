@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from ....engine.structure.lark import repeated
 from ....engine.structure.matchers import llguidance
 from ....engine.structure.patterns import fullmatch
-from .lark import repeated
-from .shapes import Shape
+from ....engine.structure.shapes import Shape
 
 # An atom is a piece of a regex that matches one character.
 _ESCAPE = r"\\(?:[pPxuU]\{[^}]*\}|[pP]\w|x\w{2}|u\w{4}|U\w{8}|[^Az])"

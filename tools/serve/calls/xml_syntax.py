@@ -15,12 +15,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from .base import CallGrammar, Schemas, Syntax, ToolCall, WrittenCall, to_json
-from .lark import EMPTY, either, fault_in, in_turn, literal
+from ....engine.structure.lark import EMPTY, either, fault_in, in_turn, literal
+from ....engine.structure.shapes import STRING_RULES, NarrowedSchema, Shape, Terms, is_among, type_name
+from ....engine.structure.values import to_json
+from .base import CallGrammar, Schemas, Syntax, ToolCall, WrittenCall
 from .scanners import CallScanner
-from .shapes import STRING_RULES, NarrowedSchema, Shape, Terms, is_among, type_name
 from .strings import Alphabet, string_regex
-from .values import Layout, ValueRules, function_rules
+from .values import ArgumentRules, Layout, function_rules
 
 _END_OF_VALUE = "\n</parameter>\n"
 _END_OF_CALL = "</function>\n"
@@ -86,7 +87,7 @@ def _finite_number(text: str) -> float:
     return number
 
 
-class _XmlRules(ValueRules):
+class _XmlRules(ArgumentRules):
     def arguments(self, shape: Shape) -> str | None:
         return self.members(shape, Layout(_key_spellings, _ANY_KEY, self._parameter, separator=EMPTY))
 

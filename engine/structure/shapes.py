@@ -1,19 +1,19 @@
 """What a schema allows, as a list of shapes that a grammar can be written for one by one.
 
-The schema is first narrowed as for structured output. Its `$ref`, `anyOf` and `allOf` are then multiplied out, one
-level of values at a time.
+The schema is first narrowed. Its `$ref`, `anyOf` and `allOf` are then multiplied out, one level of values at a time.
 """
 
 import json
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ....engine.structure.compiler import standalone
-from ....engine.structure.nodes import definition_index
-from ....engine.structure.schemas import compile_schema, schema_faults
+from .compiler import standalone
+from .document import subschemas
+from .nodes import definition_index
+from .schemas import compile_schema, schema_faults
 
 Term = dict[str, Any] | bool
 Terms = Sequence[Term]
@@ -21,14 +21,15 @@ Terms = Sequence[Term]
 
 MAX_SHAPES = 4096  # One value may have so many.
 
-_BOUNDS = {
+BOUNDS = {
     "minimum": operator.ge,
     "maximum": operator.le,
     "exclusiveMinimum": operator.gt,
     "exclusiveMaximum": operator.lt,
 }
-NUMBER_RULES = (*_BOUNDS, "multipleOf")
+NUMBER_RULES = (*BOUNDS, "multipleOf")
 STRING_RULES = ("minLength", "maxLength", "pattern", "format")
+KEY_RULES = ("patternProperties", "minProperties", "maxProperties")
 _TYPE_NAMES = {
     str: "string",
     int: "integer",
@@ -38,6 +39,10 @@ _TYPE_NAMES = {
     list: "array",
     dict: "object",
 }
+
+
+class TooIntricateError(ValueError):
+    """A schema is beyond the limits of the grammars that we write ourselves."""
 
 
 def type_name(value: Any) -> str:
@@ -63,7 +68,11 @@ class Shape:
         return any(self.settings(keyword) for keyword in keywords)
 
     def is_within_bounds(self, number: float) -> bool:
-        return all(holds(number, bound) for keyword, holds in _BOUNDS.items() for bound in self.settings(keyword))
+        return all(holds(number, bound) for holds, bound in self._bounds)
+
+    @cached_property
+    def _bounds(self) -> list[tuple[Callable[[float, float], bool], float]]:
+        return [(holds, bound) for keyword, holds in BOUNDS.items() for bound in self.settings(keyword)]
 
     @cached_property
     def types(self) -> list[str]:
@@ -92,10 +101,13 @@ class Shape:
         return list(dict.fromkeys(key for keys in self.settings("required") for key in keys))
 
     @property
+    def declared(self) -> list[str]:
+        return list(dict.fromkeys(key for properties in self.settings("properties") for key in properties))
+
+    @property
     def optional(self) -> list[str]:
         required = set(self.required)
-        declared = dict.fromkeys(key for properties in self.settings("properties") for key in properties)
-        return [key for key in declared if key not in required]
+        return [key for key in self.declared if key not in required]
 
     def value_terms(self, key: str | None) -> Terms:
         """The terms for an object's value under a key, or with None under any key that is not declared."""
@@ -129,22 +141,26 @@ class NarrowedSchema:
         self._style = self.root.pop("x-guidance")
         self._definitions = {int(index): definition for index, definition in self.root.pop("$defs").items()}
 
+    def parts(self) -> list[dict[str, Any]]:
+        """All the schemas inside this one, and inside the definitions that it needs."""
+        return list(subschemas({"allOf": [self.root, *self._definitions.values()]}))
+
     def shapes(self, terms: Terms) -> list[Shape]:
         """A value satisfies the terms if it has one of these shapes."""
         shapes = [Shape(())]
         for term in terms:
             choices = self._choices(term)
             if len(shapes) * len(choices) > MAX_SHAPES:
-                raise ValueError(f"One of its values has over {MAX_SHAPES:,} alternatives. Simplify it.")
+                raise TooIntricateError(f"One of its values has over {MAX_SHAPES:,} alternatives. Simplify it.")
             shapes = [Shape(shape.parts + choice.parts) for shape in shapes for choice in choices]
         return shapes
 
     def argument_shapes(self) -> list[Shape]:
         return [shape for shape in self.shapes([self.root]) if "object" in shape.types]
 
-    def for_llguidance(self, shape: Shape, type_name: str) -> dict[str, Any]:
-        """A schema that stands alone, for the shape's values of one type."""
-        whole = standalone({"allOf": [{"type": type_name}, *shape.parts]}, self._definitions)
+    def for_llguidance(self, shape: Shape, types: list[str]) -> dict[str, Any]:
+        """A schema that stands alone, for the shape's values of these types."""
+        whole = standalone({"allOf": [{"type": types}, *shape.parts]}, self._definitions)
         return whole | {"x-guidance": self._style}
 
     def _choices(self, term: Term) -> list[Shape]:

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Iterable
 
-from ....engine.structure.matchers import byte_tokenizer, complaint, make_matcher
-from ....engine.structure.scopes import cached_in_scope
+from .matchers import byte_tokenizer, complaint, make_matcher
+from .scopes import cached_in_scope
 
 EMPTY = '""'
 
