@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from random import Random
+from statistics import mean
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +17,7 @@ from diffusion_lfm.tools.cli.main import main
 from diffusion_lfm.tools.training import budget, estimate, run, start
 from diffusion_lfm.tools.training import traces as traces_module
 from diffusion_lfm.tools.training.batches import Canvas, collate
+from diffusion_lfm.tools.training.corpus import Corpus
 from diffusion_lfm.tools.training.example import Example
 from diffusion_lfm.tools.training.held_out import DRAFT, comparison, context_tokens_per_pass, evaluate
 from diffusion_lfm.tools.training.objective import Objective
@@ -68,6 +70,15 @@ def test_the_estimate_comes_first_and_a_small_disk_is_refused(base, tmp_path, co
     written = sum(file.stat().st_size for file in tmp_path.glob("work/traces/*/*"))
     assert 0.4 < 60 * costs[-1].trace_bytes / written < 2.5
     assert len(re.findall(r"held out: [\d.]+ tokens per pass", capsys.readouterr().err)) > 3
+
+
+def test_the_estimate_knows_that_longer_answers_make_longer_prompts(base, tmp_path, trained_on, monkeypatch):
+    expected, mean_lengths = [], Corpus.mean_lengths
+    monkeypatch.setattr(Corpus, "mean_lengths", lambda corpus: expected.append(mean_lengths(corpus)) or expected[-1])
+    for limit in (8, 40):
+        assert train(base, tmp_path / str(limit), "--max-new-tokens", limit, "--write-prompts", 40, "--steps", 1) == 0
+    short, long = (mean(example.start for example in examples) for examples in trained_on)
+    assert 1 / 3 < (expected[1].prompt - expected[0].prompt) / (long - short) < 3
 
 
 def test_one_slow_try_does_not_mislead_the_estimate(base, tmp_path, costs, monkeypatch):

@@ -38,8 +38,16 @@ DEFAULT_WRITTEN = 4096
 ENDLESS = 10**6  # the number of prompts to write where only the clock sets a limit
 LONGEST_QUESTION = 64  # tokens
 # The estimate guesses at lengths with these:
-WRITTEN_PROMPT_TOKENS = 80  # beside those that the chat template adds
-ANSWER_SHARE = 0.75  # of `max_new_tokens`
+LIMIT_SHARE = 0.75  # A question or an answer has this share of the tokens that it may have.
+QUOTED_ANSWERS = 1.3  # A derived prompt has so many earlier answers in it, beside a question.
+
+
+class MeanLengths(NamedTuple):
+    """The tokens to expect for one example."""
+
+    question: float  # These are written before the prompt is made, if it is a fresh one.
+    prompt: float
+    answer: float
 
 
 class GivenPrompt(NamedTuple):
@@ -98,16 +106,22 @@ class Corpus:
         """How many tokens the chat template adds to a question. A default system message can have hundreds."""
         return len(self._prompt(Task(user("Hi"))).ids) - 1
 
-    def mean_lengths(self) -> tuple[float, float]:
-        """Return the tokens to expect of a prompt, and of an answer."""
+    @property
+    def _longest_question(self) -> int:
+        return min(LONGEST_QUESTION, self.recipe.max_new_tokens)
+
+    def mean_lengths(self) -> MeanLengths:
+        question_length = LIMIT_SHARE * self._longest_question
+        answer_length = LIMIT_SHARE * self.recipe.max_new_tokens
         written = self._fresh_count + self._derived_count
         prompt_tokens = sum(len(item.prompt.ids) for item in self._given)
-        prompt_tokens += written * (self.template_length + WRITTEN_PROMPT_TOKENS)
+        prompt_tokens += written * (self.template_length + question_length)
+        prompt_tokens += self._derived_count * QUOTED_ANSWERS * answer_length
         answers = [item.answer for item in self._given if item.answer is not None]
         unanswered = len(self) - len(answers)
-        answer_tokens = sum(map(len, answers)) + unanswered * ANSWER_SHARE * self.recipe.max_new_tokens
+        answer_tokens = sum(map(len, answers)) + unanswered * answer_length
         count = max(len(self), 1)
-        return prompt_tokens / count, answer_tokens / count
+        return MeanLengths(self._fresh_count * question_length / count, prompt_tokens / count, answer_tokens / count)
 
     def build(self, rounds: Iterable[int]) -> list[Example]:
         """Answer the prompts in rounds of the given sizes, and return the examples.
@@ -220,8 +234,9 @@ class Corpus:
         starts = {opener: unfinished_question(self.tokenizer, opener) for opener in set(openers)}
         prompts = [Scene(self.model, starts[opener], ()) for opener in openers]
         temperatures = [QUESTION_TEMPERATURE] * len(prompts)
-        limit = min(LONGEST_QUESTION, self.recipe.max_new_tokens)
-        endings = self._generate(f"{prefix}written-prompts", prompts, temperatures, limit, traced=False)
+        endings = self._generate(
+            f"{prefix}written-prompts", prompts, temperatures, self._longest_question, traced=False
+        )
         tasks = []
         for opener, ending in zip(openers, endings, strict=True):
             question = opener + self._text(ending)

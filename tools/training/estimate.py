@@ -117,9 +117,10 @@ def estimate(model: Any, corpus: Corpus, shape: DenoiserShape) -> Estimate:
     optimiser_share = OPTIMISER_TOKENS * len(denoiser.gain) / corpus.recipe.batch_tokens
     workers = processes().num_processes
 
-    prompt_tokens, answer_tokens = corpus.mean_lengths()
+    question_tokens, prompt_tokens, answer_tokens = corpus.mean_lengths()
     tokens = prompt_tokens + answer_tokens
-    tokens_read = tokens - corpus.template_length  # A batch reads the template's system message only once.
+    # A batch reads the template's system message only once.
+    tokens_read = question_tokens + tokens - corpus.template_length
     key_and_value_bytes = 2 * trace["keys"][:, :, 0].nbytes
     answer_token_bytes = sum(trace[name][0].nbytes for name in ("taps", "top_ids", "top_logprobs"))
     return Estimate(
