@@ -1,6 +1,7 @@
 """The benchmark's arithmetic, its contenders' options, and random prompts for a stored model."""
 
 import json
+from functools import partial
 from itertools import chain
 from types import SimpleNamespace
 
@@ -99,8 +100,28 @@ def test_a_bad_contender_is_refused_before_anything_loads(spec, tmp_path):
 
 def test_quantize_goes_to_the_loader(lfm):
     asked = []
-    contender = load_contender(lambda kind: asked.append(kind) or lfm, "autoregressive,quantize=int4")
+    contender = load_contender(lambda quantize: asked.append(quantize) or lfm, "autoregressive,quantize=int4")
     assert contender(Case("all", [PROMPT], 4)).tokens == [new_tokens(lfm, max_new_tokens=4)] and asked == ["int4"]
+
+
+def test_each_contender_can_have_its_own_drafter(adapter_folder):
+    load = partial(stored_model, adapter_folder("lfm2"), {"drafter": None}, True)
+    case = Case("all", [PROMPT], 6)
+    adapter = load_contender(load, "speculative,pacing=false")(case)
+    context = load_contender(load, "speculative,pacing=false,drafter=context")(case)
+    assert adapter.denoising_passes > 0 == context.denoising_passes and adapter.tokens == context.tokens
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--random-prompts", "--contender", "transformers,drafter=context"], "only our methods"),
+        (["--shape", "lfm2.5-1.2b", "--contender", "speculative,drafter=2nd-try"], "brings its own drafter"),
+    ],
+)
+def test_a_drafter_that_would_not_apply_is_refused(options, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        bench(tmp_path, *options)
 
 
 @pytest.mark.filterwarnings("ignore:.*not trained for")
@@ -108,7 +129,7 @@ def test_quantize_goes_to_the_loader(lfm):
 def test_no_eos_ends_an_answer_to_a_random_prompt(spec, adapter_folder, tmp_path):
     loading = {"base_model": save_backbone(tiny_backbone("lfm2", 1, eos_token_id=list(range(VOCABULARY))), tmp_path)}
     for endless, length in ((False, 1), (True, 5)):
-        model = stored_model(adapter_folder("lfm2"), loading, endless, None)
+        model = stored_model(adapter_folder("lfm2"), loading, endless)
         assert len(torch_contender(model, spec)(Case("all", [PROMPT], 5)).tokens[0]) == length
 
 

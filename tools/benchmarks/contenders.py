@@ -14,6 +14,8 @@ from ...engine.decode.options import METHODS
 from ...engine.model.weight_formats import PRECISIONS
 
 RIVALS = ("transformers", "llama.cpp")
+LOAD_OPTIONS = ("quantize", "drafter")
+"""These options of a spec go to `from_pretrained`, and the others to `generate()`."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,9 @@ def parse(spec: str) -> tuple[str, dict[str, Any]]:
     for pair in pairs:
         key, text = pair.split("=", 1)
         is_json = text in ("true", "false", "null") or text[:1] in "-0123456789"
-        options[key] = json.loads(text) if is_json else text
+        options[key] = json.loads(text) if is_json and key not in LOAD_OPTIONS else text
     if "quantize" in options and (name in RIVALS or options["quantize"] not in PRECISIONS):
         raise ValueError(f"In {spec!r}: only our methods take quantize, which is int8 or int4. llama.cpp takes type.")
+    if "drafter" in options and name in RIVALS:
+        raise ValueError(f"In {spec!r}: only our methods take drafter. Give a rival's with --rival.")
     return name, options

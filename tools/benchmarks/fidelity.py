@@ -49,7 +49,7 @@ def compare(reference: Tensor, logits: Tensor) -> dict[str, Any]:
 def fidelity(
     model: Any, load: Loader, specs: list[str], cases: list[Case], folder: Path, threads: int
 ) -> list[dict[str, Any]]:
-    """Return the report's entry for each contender, with a run for each prompt. `model` is what `load(None)` gives."""
+    """Return the report's entry for each contender, with a run for each prompt. `model` is what `load()` gives."""
     reference_logits = _reference(model, load)
 
     def load_scorer(spec: str) -> Scorer:
@@ -58,7 +58,7 @@ def fidelity(
             settings = Settings.of(options)
             rival = LlamaCpp.builder(model, settings, cases, folder, threads)()
             return Scorer(rival.decoded_logits if settings.token_by_token else rival.logits, rival.weight_bytes)
-        ours = load(options["quantize"]) if "quantize" in options else model
+        ours = load(quantize=options["quantize"]) if "quantize" in options else model
         return Scorer(partial(answer_logits, ours), ours.get_memory_footprint())
 
     scorers = [load_scorer(spec) for spec in progress(specs, desc="Loading")]
@@ -87,7 +87,7 @@ def _is_llama_cpp(spec: str) -> bool:
 def _reference(model: Any, load: Loader) -> Logits:
     """A GGUF file's reference does not round its inputs to 8 bits, as both we and llama.cpp do."""
     if source_file(model):
-        backbone = load(None).backbone  # This copy is changed, and shares the mapped file with the others.
+        backbone = load().backbone  # This copy is changed, and shares the mapped file with the others.
         for module in backbone.modules():
             if isinstance(module, Blocks):
                 module.forward = module.multiply  # type: ignore[method-assign]

@@ -15,7 +15,7 @@ from ...engine.structure.answers import answer_grammar
 from ...engine.structure.grammar import Grammar
 from ...engine.structure.vocabulary import Vocabulary
 from ..chat import answer_batch, eos_ids, pad_left
-from .contenders import Case, Contender, Result, parse
+from .contenders import LOAD_OPTIONS, Case, Contender, Result, parse
 from .models import forget_answers
 from .passes import passes_contender
 from .sizes import decoder_bytes
@@ -26,7 +26,8 @@ STATIC_CACHE_TOKENS = 768
 
 def torch_contender(model: Any, spec: str) -> Contender:
     name, options = parse(spec)
-    options.pop("quantize", None)  # It has already chosen the model.
+    for key in LOAD_OPTIONS:  # They have already chosen the model.
+        options.pop(key, None)
     if name == "transformers":
         return Transformers(model, options)
     if name == "passes":

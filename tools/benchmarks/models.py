@@ -20,8 +20,8 @@ from ...engine.model.architecture import uniform_diffusion
 from ...modeling_diffusion_lfm import DiffusionLFMForCausalLM
 from .shapes import Shape
 
-Loader = Callable[[str | None], Any]
-"""A function that returns the model, given the value of `quantize`."""
+Loader = Callable[..., Any]
+"""A function that returns the model. It takes a contender's `LOAD_OPTIONS` as keywords."""
 
 QUERY_GAIN = 3
 """A mixture's attention is sharpened by this. Under flat attention a canvas's masks would stay alike and wake fewer
@@ -31,10 +31,9 @@ NOISE_LENGTH = 4_194_301
 a matrix are the same."""
 
 
-def stored_model(repository: str, loading: dict[str, Any], endless: bool, quantize: str | None) -> Any:
+def stored_model(repository: str, loading: dict[str, Any], endless: bool, **options: Any) -> Any:
     """Load a model. An `endless` one has no EOS, so that it never stops early."""
-    options: dict[str, Any] = {**loading, "quantize": quantize} if quantize else loading
-    model = DiffusionLFMForCausalLM.from_pretrained(repository, **options)
+    model = DiffusionLFMForCausalLM.from_pretrained(repository, **loading | options)
     if endless:
         model.generation_config.eos_token_id = None
         model.backbone.generation_config.eos_token_id = None
@@ -53,7 +52,7 @@ def forget_answers(model: Any, compiled: bool | None, use_cache: bool = True) ->
         drafter.forget()
 
 
-def held_model(model: Any, quantize: str | None) -> Any:
+def held_model(model: Any, quantize: str | None = None) -> Any:
     return model.quantize(quantize) if quantize else model
 
 

@@ -78,7 +78,7 @@ class _Benchmark:
         self.load = self._loader(loading)
 
     def run(self) -> str:
-        model = self.load(None)
+        model = self.load()
         if source_file(model):
             self.specs = self._specs(SUITES | GGUF_SUITES)
         cases, refusals = self._cases(model)
@@ -122,6 +122,8 @@ class _Benchmark:
             raise ValueError("The fidelity suite reads free answers. Give --prompts in place of --schemas.")
         if self.args.images and (self.suite in ("fidelity", "quality") or self._has("llama.cpp")):
             raise ValueError("--images times transformers and our methods. Leave out llama.cpp, fidelity and quality.")
+        if self.shape and any("drafter" in parse(spec)[1] for spec in self.specs):
+            raise ValueError("A --shape brings its own drafter. Leave drafter= out of the contenders.")
         is_timed_text = (self.args.prompts or self.args.random_prompts) and self.suite not in ("fidelity", "quality")
         if self.rivals and not is_timed_text:
             raise ValueError("--rival is timed on --prompts or --random-prompts, outside fidelity and quality.")
@@ -195,11 +197,11 @@ class _Benchmark:
             gc.collect()
             race(heat, cases, self.threads, rates.sample)
             if self.shape:
-                self.load(None).runtime.reset()  # This frees the packed weights.
+                self.load().runtime.reset()  # This frees the packed weights.
         return rates.finish()
 
     def _judge(self, entrants: list[Entrant], cases: list[Case]) -> list[dict[str, Any]]:
-        judge = Judge(self.load(None), with_logprobs=self.suite == "quality")
+        judge = Judge(self.load(), with_logprobs=self.suite == "quality")
         baseline = entrants[0].results
         entries = []
         for entrant in entrants:

@@ -1,7 +1,7 @@
 """Named sets of contenders. Ratios are to a suite's first contender, or to the best of the llama.cpps that lead it.
 
 A contender is named by a spec: `transformers`, `llama.cpp`, `rollouts`, `passes` or one of our methods, with options
-after commas. Ours take generate()'s options and `quantize`. llama.cpp takes `type`, `flash_attention`
+after commas. Ours take generate()'s options, `quantize` and `drafter`. llama.cpp takes `type`, `flash_attention`
 and `token_by_token`.
 """
 

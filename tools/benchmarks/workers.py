@@ -11,7 +11,7 @@ import torch
 
 from ..console import tell
 from ..summary import describe_model
-from .contenders import RIVALS, Case, Contender, Result, parse
+from .contenders import LOAD_OPTIONS, RIVALS, Case, Contender, Result, parse
 from .in_torch import torch_contender
 from .models import Loader
 from .rival_server import RivalServer
@@ -23,7 +23,7 @@ _contender: Contender
 
 def load_contender(load: Loader, spec: str) -> Contender:
     name, options = parse(spec)
-    model = load(options.get("quantize"))
+    model = load(**{key: options[key] for key in LOAD_OPTIONS if key in options})
     # Describing a model starts its fastest backend, which the reference path and transformers never need.
     if model.source and name not in RIVALS and options.get("use_cache", True):
         tell(describe_model(model, options.get("compile")))
