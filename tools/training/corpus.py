@@ -120,8 +120,9 @@ class Corpus:
         answers = [item.answer for item in self._given if item.answer is not None]
         unanswered = len(self) - len(answers)
         answer_tokens = sum(map(len, answers)) + unanswered * answer_length
+        question_tokens = self._fresh_count * question_length
         count = max(len(self), 1)
-        return MeanLengths(self._fresh_count * question_length / count, prompt_tokens / count, answer_tokens / count)
+        return MeanLengths(question_tokens / count, prompt_tokens / count, answer_tokens / count)
 
     def build(self, rounds: Iterable[int]) -> list[Example]:
         """Answer the prompts in rounds of the given sizes, and return the examples.
