@@ -7,7 +7,6 @@ llguidance's layout, and leave it only the values inside them.
 import json
 from typing import Any
 
-from .exponents import with_exponents
 from .lark import EMPTY, either, fault_in, in_turn, literal
 from .schemas import compile_schema, scope_of
 from .scopes import cached_in_scope, schema_scope
@@ -59,7 +58,8 @@ class _AnswerRules(ValueRules):
         scalar_types = [name for name in shape.types if name not in _CONTAINERS]
         choices = [self.as_json(shape, scalar_types)] if scalar_types else []
         if "number" in shape.types and shape.has_any(BOUNDS):
-            choices.append(self._number_with_exponent(shape))
+            # The model may not know the bounds. One that wants 95 under a maximum of 1 must not be led into 9.5e-05.
+            choices.append(self.number_with_exponent(shape, bounded_mantissa=True))
         if "array" in shape.types:
             choices.append(self.array(shape))
         if "object" in shape.types:
@@ -72,22 +72,18 @@ class _AnswerRules(ValueRules):
             raise TooIntricateError(f"Its grammar has over {MAX_INNER_CHARACTERS:,} characters.")
         return super().json_rule(schema_text)
 
-    def _number_with_exponent(self, shape: Shape) -> str | None:
-        """The model may not know the bounds. One that wants 95 under a maximum of 1 must not be led into 9.5e-05."""
-        expression = with_exponents(shape, bounded_mantissa=True)
-        return expression and self.terminal(expression)
-
     def _object(self, shape: Shape) -> str | None:
         if shape.has_any(KEY_RULES):
             return self.as_json(shape, ["object"])
         keys = list(dict.fromkeys([*shape.declared, *shape.required]))
         required = set(shape.required)
-        # Going from the last key to the first, these match the members from that key on.
         undeclared = self._undeclared_member(shape, keys)
+        # The rules are built from the last key to the first. Both of these match the members from that key on:
+        # `at_start` where no member has been written yet, and `after_comma` where the next one needs a comma.
         after_comma = self.rule(f"({COMMA} {undeclared})*") if undeclared else EMPTY
         at_start = self.rule(f"({undeclared} {after_comma})?") if undeclared else EMPTY
         for key in reversed(keys):
-            member = in_turn(_key(key), self.value(shape.value_terms(key)))
+            member = in_turn(literal(_spelling(key)), self.value(shape.value_terms(key)))
             if key in required:
                 if member is None:
                     return None
@@ -102,10 +98,9 @@ class _AnswerRules(ValueRules):
         value = self.value(shape.value_terms(None))
         if value is None:
             return None
-        any_key = f'{ANY_STRING} ": "'
-        key = f"({any_key}) & ~{either(map(_key, keys))}" if keys else any_key
-        return f"{self.terminal(key)} {value}"
+        other_key = self.undeclared_key(f'{ANY_STRING} ": "', [_spelling(key) for key in keys])
+        return f"{other_key} {value}"
 
 
-def _key(key: str) -> str:
-    return literal(f"{to_json(key)}: ")
+def _spelling(key: str) -> str:
+    return f"{to_json(key)}: "

@@ -41,7 +41,12 @@ def _mantissas(valid_digits: Collection[int]) -> list[str]:
     """Any fraction may follow a valid digit if the next digit is valid too. Otherwise only zeros may."""
     inner = "".join(str(digit) for digit in _DIGITS if digit in valid_digits and digit + 1 in valid_digits)
     last = "".join(str(digit) for digit in _DIGITS if digit in valid_digits and digit + 1 not in valid_digits)
-    return [rf"[{digits}](?:\.{fraction}+)?" for digits, fraction in ((inner, "[0-9]"), (last, "0")) if digits]
+    patterns = []
+    if inner:
+        patterns.append(rf"[{inner}](?:\.[0-9]+)?")
+    if last:
+        patterns.append(rf"[{last}](?:\.0+)?")
+    return patterns
 
 
 def _spellings(exponent: int) -> str:

@@ -7,6 +7,7 @@ import json
 from abc import ABC, abstractmethod
 from typing import Any
 
+from .exponents import with_exponents
 from .lark import EMPTY, either, fault_in, literal, repeated
 from .shapes import NarrowedSchema, Shape, Terms, TooIntricateError
 
@@ -76,6 +77,15 @@ class ValueRules(ABC):
         for index, item in reversed(list(enumerate(items))):
             expression = self.rule(f"{item} {expression}" if index < least else f"({item} {expression})?")
         return f'"[" {expression} "]"'
+
+    def number_with_exponent(self, shape: Shape, bounded_mantissa: bool = False) -> str | None:
+        expression = with_exponents(shape, bounded_mantissa)
+        return self.terminal(expression) if expression else None
+
+    def undeclared_key(self, any_key: str, declared_spellings: list[str]) -> str:
+        """Whatever `any_key` matches, except for the declared keys."""
+        declared = either(map(literal, declared_spellings))
+        return self.terminal(f"({any_key}) & ~{declared}" if declared else any_key)
 
     def as_json(self, shape: Shape, types: list[str]) -> str | None:
         """Leave the shape's values of these types to llguidance's grammar for a schema."""

@@ -8,7 +8,6 @@ spellings.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ....engine.structure.exponents import with_exponents
 from ....engine.structure.lark import EMPTY, either, in_turn, literal
 from ....engine.structure.shapes import KEY_RULES, NUMBER_RULES, STRING_RULES, Shape, Terms
 from ....engine.structure.values import ANY_STRING, COMMA, ValueRules, to_json
@@ -119,9 +118,7 @@ class ArgumentRules(ValueRules):
         if value is None:
             return None
         spellings = [text for key in (*shape.required, *shape.optional) for text in layout.key_spellings(key)]
-        declared = either(map(literal, spellings))
-        key = f"({layout.any_key}) & ~{declared}" if declared else layout.any_key
-        return f"{self.terminal(key)} {value}"
+        return f"{self.undeclared_key(layout.any_key, spellings)} {value}"
 
     def _key_spellings(self, key: str) -> list[str]:
         return [f"{spelling}: " for spelling in self.spellings(key)]
@@ -138,8 +135,8 @@ class ArgumentRules(ValueRules):
     def _number(self, shape: Shape, type_name: str) -> str | None:
         if not shape.has_any(NUMBER_RULES):
             return self.terminal(_INTEGER if type_name == "integer" else f"{_DECIMAL} | {_SCIENTIFIC}")
-        scientific = with_exponents(shape) if type_name == "number" else None
-        return either([self.as_json(shape, [type_name]), scientific and self.terminal(scientific)])
+        scientific = self.number_with_exponent(shape) if type_name == "number" else None
+        return either([self.as_json(shape, [type_name]), scientific])
 
 
 def _enclosed(opening: str, entries: list[str | None], closing: str) -> str | None:
